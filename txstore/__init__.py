@@ -1,0 +1,1 @@
+"""Kafka's transactions for PySpark and Python, on S3 or a folder."""

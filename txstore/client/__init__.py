@@ -1,0 +1,1 @@
+"""Producers, transactions, consumers and snapshots."""

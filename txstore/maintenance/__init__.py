@@ -1,0 +1,1 @@
+"""Merge, key compaction, retention, erasure, vacuum and verification."""

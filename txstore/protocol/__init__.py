@@ -1,0 +1,1 @@
+"""The state machines and the read planner. No I/O, clock or randomness."""

@@ -1,0 +1,1 @@
+"""Schemas, casts, statistics and the partitioner: Arrow, with no I/O."""

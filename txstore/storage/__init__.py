@@ -1,0 +1,1 @@
+"""Back ends, the numbered log, floors, Delta commits and Parquet files."""
