@@ -1,0 +1,122 @@
+"""Casts between flat Arrow types that keep every value. Arrow's "safe" ones do not always."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from txstore.errors import SchemaError
+from txstore.records.names import refusal
+
+_TEXT_AND_BYTES = frozenset(
+    kind.id
+    for kind in (
+        pa.string(),
+        pa.large_string(),
+        pa.string_view(),
+        pa.binary(),
+        pa.large_binary(),
+        pa.binary_view(),
+        pa.binary(1),
+    )
+)
+# Wide enough that moving the point of any stored decimal cannot overflow.
+_WIDEST_DIGITS = 76
+
+
+def mismatch(path: str, given: pa.DataType, target: pa.DataType) -> SchemaError:
+    """Return the error for two types between which any cast would be a guess."""
+    advice = "Cast it first."
+    if pa.types.is_timestamp(given) and pa.types.is_timestamp(target):
+        advice = "txstore never guesses a time zone: add or remove it first."
+    return refusal(path, f"is {target}, but {given} was given. {advice}")
+
+
+def cast_flat(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
+    """Return the same values in another type. Arrow's own refusals pass as `ArrowInvalid`."""
+    family = _family(target)
+    if _family(array.type) != family:
+        raise mismatch(path, array.type, target)
+    if family == "text":
+        return array.cast(target)
+    if family == "number":
+        return _cast_number(array, target, path)
+    result = array.cast(target, safe=False)
+    _require(pc.equal(result.cast(array.type, safe=False), array), array, target, path)
+    return result
+
+
+def _family(kind: pa.DataType) -> str:
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return "number"
+    if kind.id in _TEXT_AND_BYTES:
+        return "text"
+    if pa.types.is_timestamp(kind):
+        return "instant" if kind.tz else "wall clock"
+    return "wall clock" if pa.types.is_date(kind) else str(kind)
+
+
+def _require(kept: pa.Array, array: pa.Array, target: pa.DataType, path: str) -> None:
+    if kept.false_count:
+        example = array.slice(pc.index(kept, False).as_py(), 1).to_string(skip_new_lines=True)
+        raise refusal(
+            path,
+            f"is {target}, which cannot hold the {array.type} {example.strip('[] ')} exactly. "
+            "Round or cast it first.",
+        )
+
+
+def _cast_number(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
+    if pa.types.is_floating(array.type):
+        return _from_float(array.cast(pa.float64()), target, path)
+    if pa.types.is_floating(target):
+        return _to_float(array, target, path)
+    if pa.types.is_integer(array.type):
+        if pa.types.is_integer(target):
+            return array.cast(target)
+        return _rescale(array.cast(pa.decimal128(20, 0)), target, path)
+    if pa.types.is_integer(target):
+        return _rescale(array, pa.decimal128(38, 0), path).cast(target)
+    return _rescale(array, target, path)
+
+
+def _rescale(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
+    wide = array.cast(pa.decimal256(_WIDEST_DIGITS, array.type.scale))
+    result = wide.cast(target)
+    _require(pc.equal(result.cast(wide.type, safe=False), wide), array, target, path)
+    return result
+
+
+def _from_float(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
+    if pa.types.is_floating(target):
+        result = array.cast(target, safe=False)
+        _require(pc.or_(pc.equal(result, array), pc.is_nan(array)), array, target, path)
+        return result
+    if pa.types.is_integer(target):
+        limit = 2.0 ** (target.bit_width - 1)
+        inside = pc.and_(pc.greater_equal(array, -limit), pc.less(array, limit))
+        _require(pc.and_(inside, _has_at_most(array, 0)), array, target, path)
+        return array.cast(target, safe=False)
+    _require(_has_at_most(array, target.scale), array, target, path)
+    return _rescale(array.cast(pa.decimal256(_WIDEST_DIGITS, target.scale)), target, path)
+
+
+def _to_float(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
+    if pa.types.is_integer(array.type):
+        result = array.cast(target, safe=False)
+        # The largest integers round up to a float outside their own type.
+        limit = float(np.iinfo(str(array.type)).max + 1)
+        same = pc.equal(result.cast(array.type, safe=False), array)
+        _require(pc.and_(same, pc.less(result, limit)), array, target, path)
+        return result
+    # Arrow's direct cast may be a bit off. Its parser rounds correctly.
+    doubles = array.cast(pa.string()).cast(pa.float64())
+    wide = pa.decimal256(_WIDEST_DIGITS, max(array.type.scale, 0))
+    same = pc.equal(doubles.cast(wide), array.cast(wide))
+    _require(pc.and_(same, _has_at_most(doubles, wide.scale)), array, target, path)
+    return _from_float(doubles, target, path)
+
+
+def _has_at_most(doubles: pa.Array, places: int) -> pa.Array:
+    # A float has as many decimal places as binary ones, and doubling it never rounds.
+    shifted = pc.multiply(doubles, 2.0**places)
+    return pc.and_(pc.is_finite(shifted), pc.equal(pc.floor(shifted), shifted))

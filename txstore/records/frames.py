@@ -1,0 +1,56 @@
+"""Reading pandas objects, without importing pandas for callers who have none."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from txstore.records.arrays import fit_column
+from txstore.records.names import Names, refusal
+from txstore.records.python_arrays import array_of
+
+_SLICE_ROWS = 131_072
+
+
+def is_pandas(data: object, *class_names: str) -> bool:
+    """Tell whether `data` is of one of these classes of pandas."""
+    pandas = sys.modules.get("pandas")
+    return isinstance(data, tuple(getattr(pandas, name, ()) for name in class_names))
+
+
+def frame_slices(frame: Any, schema: pa.Schema) -> Iterator[tuple[dict[str, pa.Array], int]]:
+    """Yield a DataFrame slice by slice: its columns, fitted to `schema`, and their length."""
+    labels = list(frame.columns)
+    sources = [frame.iloc[:, position].array for position in range(len(labels))]
+    for level, label in enumerate(frame.index.names):
+        # A named index is data, as after `groupby`, unless `set_index` left the column as well.
+        if label is not None and label not in labels:
+            labels.append(label)
+            sources.append(frame.index.get_level_values(level).array)
+    positions = Names(schema.names).positions(labels)
+    for start in range(0, max(len(frame), 1), _SLICE_ROWS):
+        arrays = {
+            name: series_array(sources[position][start : start + _SLICE_ROWS], schema.field(name))
+            for name, position in positions.items()
+        }
+        yield arrays, min(_SLICE_ROWS, len(frame) - start)
+
+
+def series_array(values: Any, field: pa.Field) -> pa.Array:
+    """Return one pandas or numpy column with the field's type. NaN, NaT and NA are null."""
+    if is_pandas(values, "Series", "Index"):
+        values = values.array
+    if type(values).__name__ == "NumpyExtensionArray":
+        values = values.to_numpy()
+    if values.dtype == object or values.dtype.kind in "SU":
+        # Arrow would guess one type for mixed objects, and bend the others to it.
+        return array_of(values.tolist(), field, nan_is_null=True)
+    try:
+        array = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise refusal(
+            field.name, f"is {field.type}, but {values.dtype} was given ({error}). Cast it first."
+        ) from error
+    chunked = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+    return fit_column(chunked, field)

@@ -1,0 +1,124 @@
+"""Which partition a key goes to. Stores depend on the answer, so it can never change.
+
+The partition is `(murmur2(bytes) & 0x7fffffff) % count`, as in Kafka's Java producer, over:
+
+| type | bytes |
+|---|---|
+| string, binary | its UTF-8, or itself |
+| boolean | one byte, 0 or 1 |
+| int8 to int64 | 1, 2, 4 or 8 bytes of big-endian two's complement |
+| float32, float64 | big-endian IEEE 754, with -0.0 as 0.0 and every NaN as Java's |
+| decimal | the unscaled value as 16 bytes of big-endian two's complement |
+| date | days since 1970 as an int32 |
+| timestamps | microseconds since 1970 as an int64 |
+| several columns | for each, its length as an int32 and then its bytes; a null has length -1 |
+
+A null in a key of one column goes to partition 0.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from txstore.records.murmur import murmur2
+
+# Few enough that the hash's temporary arrays stay in the processor's cache.
+_BLOCK_ROWS = 32_768
+# Taking rows joins a column's chunks, which 32-bit offsets limit to 2 GiB.
+_TAKE_BYTES = 1 << 30
+_NOTHING = pa.scalar(b"", pa.large_binary())
+
+
+def partitions_of(table: pa.Table, key: Sequence[str], count: int) -> NDArray[np.int32]:
+    """Return the partition of each row of a conformed table."""
+    partitions = np.empty(table.num_rows, np.int32)
+    for start in range(0, table.num_rows, _BLOCK_ROWS):
+        parts = [table[name].slice(start, _BLOCK_ROWS) for name in key]
+        encoded = _encode(parts[0]) if len(parts) == 1 else _encode_composite(parts)
+        _, offsets, data = encoded.buffers()
+        hashes = murmur2(
+            np.frombuffer(data, np.uint8),
+            np.frombuffer(offsets, np.int64, len(encoded) + 1, 8 * encoded.offset),
+        )
+        block = partitions[start : start + _BLOCK_ROWS]
+        block[:] = (hashes & 0x7FFFFFFF) % np.uint32(count)
+        if len(parts) == 1 and parts[0].null_count:
+            block[parts[0].is_null().to_numpy()] = 0
+    return partitions
+
+
+def split(table: pa.Table, key: Sequence[str], count: int) -> Iterator[tuple[int, pa.Table]]:
+    """Yield, in rising order, each partition that gets rows, with those rows in their order."""
+    if table.num_rows == 0:
+        return
+    if count == 1:
+        yield 0, table
+        return
+    shares: dict[int, list[pa.Table]] = {}
+    for piece in _pieces(table):
+        partitions = partitions_of(piece, key, count)
+        sizes = np.bincount(partitions)
+        used = np.flatnonzero(sizes).tolist()
+        if len(used) > 1:
+            # On narrow integers the stable sort is a radix sort.
+            narrow = partitions.astype(np.min_scalar_type(count - 1))
+            ordered = piece.take(np.argsort(narrow, kind="stable"))
+        else:
+            ordered = piece
+        start = 0
+        for partition, size in zip(used, sizes[used].tolist(), strict=True):
+            shares.setdefault(partition, []).append(ordered.slice(start, size))
+            start += size
+    for partition, tables in sorted(shares.items()):
+        yield partition, tables[0] if len(tables) == 1 else pa.concat_tables(tables)
+
+
+def _pieces(table: pa.Table) -> list[pa.Table]:
+    small = table.get_total_buffer_size() <= _TAKE_BYTES or table.nbytes <= _TAKE_BYTES
+    if small or table.num_rows == 1:
+        return [table]
+    half = table.num_rows // 2
+    return _pieces(table.slice(0, half)) + _pieces(table.slice(half))
+
+
+def _encode(column: pa.ChunkedArray) -> pa.LargeBinaryArray:
+    """Return each value's bytes. Those of a null are arbitrary."""
+    kind = column.type
+    if pa.types.is_string(kind) or pa.types.is_binary(kind):
+        return _one_array(column.cast(pa.large_binary()))
+    array = _one_array(column.cast(pa.int8()) if pa.types.is_boolean(kind) else column)
+    width = array.type.byte_width
+    raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width)
+    if pa.types.is_decimal(kind):
+        return _fixed_width(raw.reshape(-1, width)[:, ::-1].copy(), width)
+    if pa.types.is_floating(kind):
+        floats = raw.view(f"f{width}").copy()
+        floats[np.isnan(floats)] = np.nan
+        floats[floats == 0] = 0
+        raw = floats.view(np.uint8)
+    return _fixed_width(raw.view(f"u{width}").astype(f">u{width}"), width)
+
+
+def _encode_composite(parts: list[pa.ChunkedArray]) -> pa.LargeBinaryArray:
+    pieces = []
+    for part in parts:
+        encoded = _encode(part)
+        lengths = pc.binary_length(encoded)
+        if part.null_count:
+            nulls = _one_array(part.is_null())
+            encoded, lengths = pc.if_else(nulls, _NOTHING, encoded), pc.if_else(nulls, -1, lengths)
+        pieces += [_fixed_width(lengths.to_numpy().astype(">i4"), 4), encoded]
+    return pc.binary_join_element_wise(*pieces, _NOTHING)
+
+
+def _fixed_width(values: NDArray[np.integer], width: int) -> pa.LargeBinaryArray:
+    offsets = np.arange(0, values.nbytes + 1, width, dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
