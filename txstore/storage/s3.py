@@ -61,7 +61,7 @@ class S3Backend:
             return None
         wanted = set(keys)
         after = checked_key(keys[0])[:-1]
-        prefix = os.path.commonprefix([after, keys[-1]])
+        prefix = os.path.commonprefix([after, keys[-1]])  # noqa: RUF071 (keys are not paths)
         for key, _ in self._objects(prefix, after, MaxKeys=_FIRST_OF_PAGE_KEYS):
             if key in wanted:
                 return key

@@ -1,0 +1,66 @@
+# Each target does its own set-up. Only `tools` needs more than Python 3.11+, Java 17 and make.
+
+PYTHON ?= python3
+SEEDS ?= 1000
+ARGS ?=
+
+BIN := .venv/bin
+SOURCE := txstore $(wildcard spark_jobs)
+MINIO_VERSION := 2025.01.20.14.49.07
+
+# Spark's launchers and workers take the first Python on the path.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help setup demo test lint format tools simulate torture bench
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
+
+setup: .venv/.dev ## Install txstore and the development packages in .venv
+
+demo: .venv/.demo ## Run the main job on a year of flights
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev ## Run the tests; those that need `make tools` are skipped without it
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict $(SOURCE)
+	$(BIN)/lint-imports
+
+format: .venv/.dev ## Sort imports and format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+tools: .tools/minio/bin/minio .tools/jars/.done .tools/kafka/.done ## Install MinIO, Spark's JARs and Kafka in .tools (needs micromamba and Maven)
+
+simulate: .venv/.dev ## Run the seeded simulator (SEEDS=n)
+	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
+
+torture: .venv/.dev ## Kill and pause real processes, then check the promises (ARGS=...)
+	$(BIN)/python -m tests.torture $(ARGS)
+
+bench: .venv/.dev ## Run the benchmarks (ARGS=...)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("txstore needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+.tools/minio/bin/minio:
+	micromamba create --yes --quiet --prefix '$(CURDIR)/.tools/minio' --override-channels \
+		--channel conda-forge minio-server=$(MINIO_VERSION)
+
+.tools/jars/.done: tools/spark-jars.xml
+.tools/kafka/.done: tools/kafka-broker.xml
+.tools/jars/.done .tools/kafka/.done:
+	rm -rf $(@D)
+	mvn --batch-mode --quiet --file $< dependency:copy-dependencies \
+		-DoutputDirectory='$(CURDIR)/$(@D)'
+	@touch $@

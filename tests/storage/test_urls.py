@@ -1,0 +1,78 @@
+"""How a store's location is understood. No request is made here."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from txstore.errors import InvalidStateError
+from txstore.storage.urls import open_backend
+
+
+@pytest.mark.parametrize(
+    ("given", "url"),
+    [
+        ("/data/store/", "/data/store"),
+        (Path("/data/a%20b#c?d"), "/data/a%20b#c?d"),
+        ("/data/12:00/store", "/data/12:00/store"),
+        ("file:///data/a%20b", "/data/a b"),
+        ("file://localhost/data", "/data"),
+        ("file:/data", "/data"),
+        ("s3://lake", "s3://lake"),
+        ("s3://lake/", "s3://lake"),
+        ("S3A://lake/a b/c@d/", "s3://lake/a b/c@d"),
+    ],
+)
+def test_locations_have_one_spelling(given, url):
+    backend = open_backend(given)
+    assert (backend.url, backend.remote) == (url, url.startswith("s3:"))
+
+
+def test_relative_paths_mean_what_they_do_in_a_shell(tmp_path, monkeypatch):
+    (tmp_path / "deep/target").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "deep/target")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+    assert open_backend("store").url == f"{tmp_path}/store"
+    assert open_backend("~/store").url == f"{tmp_path}/home/store"
+    assert open_backend("link/../store").url == f"{tmp_path}/deep/store"
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("", "empty"),
+        (None, "not a path"),
+        ("gs://lake/store", "on gs://"),
+        ("dbfs:/store", "on dbfs://"),
+        ("simplecache::s3://lake", "on simplecache://"),
+        ("https://me:hunter2@lake/store", "on https://"),
+        ("file://relative/store", "three slashes"),
+        ("s3://", "no valid bucket"),
+        ("s3://lake:9000/store", "endpoint_url"),
+        (Path("s3://lake/store"), "as a string"),
+        ("s3://lake/a/../b", "single slashes"),
+        ("s3://me:hunter2@lake/store", "credentials"),
+        ("s3://me:hunter2/more@lake/store", "credentials"),
+        ("s3://lake/store?secret=hunter2", "credentials"),
+    ],
+)
+def test_other_locations_are_refused_without_repeating_a_secret(given, words):
+    with pytest.raises(InvalidStateError, match=words) as caught:
+        open_backend(given)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_credentials_in_the_endpoint_are_refused():
+    with pytest.raises(InvalidStateError, match="credentials"):
+        open_backend("s3://lake", {"endpoint_url": "http://me:hunter2@127.0.0.1"})
+
+
+def test_s3fs_is_not_imported_before_a_request():
+    program = (
+        "import sys; from txstore.storage.urls import open_backend; open_backend('s3://lake');"
+        "print({'s3fs', 'botocore', 'aiohttp'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

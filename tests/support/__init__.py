@@ -1,0 +1,1 @@
+"""Servers and sessions on loopback, for the tests, the torture tool and the benchmarks."""

@@ -1,0 +1,48 @@
+"""Where `make tools` puts things, and what a test does when they are not there."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+TOOLS = ROOT / ".tools"
+
+
+def minio_binary():
+    """Return the path of the MinIO server, or None."""
+    return shutil.which("minio", path=TOOLS / "minio" / "bin") or shutil.which("minio")
+
+
+def spark_jars():
+    """Return the folder with Spark's JARs for Delta, S3 and Kafka, or None."""
+    folder = Path(os.environ.get("TXSTORE_JARS") or TOOLS / "jars").absolute()
+    return _holding(folder, "delta-spark*.jar", "hadoop-aws*.jar")
+
+
+def kafka_jars():
+    """Return the folder with the Kafka broker's JARs, or None."""
+    return _holding(TOOLS / "kafka", "kafka_2*.jar")
+
+
+def _holding(folder, *patterns):
+    return folder if all(any(folder.glob(pattern)) for pattern in patterns) else None
+
+
+NEEDS = {
+    "minio": (minio_binary, "the MinIO server"),
+    "jars": (spark_jars, "Spark's JARs for Delta and S3"),
+    "kafka": (kafka_jars, "the Kafka broker"),
+}
+
+
+def require(need):
+    """Return where one of `NEEDS` is. Without it the test is skipped, or in CI fails."""
+    find, description = NEEDS[need]
+    if (found := find()) is not None:
+        return found
+    message = f"needs {description}: run `make tools`"
+    if os.environ.get("CI"):
+        pytest.fail(message, pytrace=False)
+    pytest.skip(message)
