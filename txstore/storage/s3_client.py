@@ -22,6 +22,8 @@ _CONFIG = {
     "retries": {"total_max_attempts": 1},
     "max_pool_connections": 64,
     "parameter_validation": False,
+    # botocore builds its own twice for each request, which is a tenth of the request's CPU.
+    "user_agent": "txstore",
     # The signature then covers the body's SHA-256, which every S3 server checks.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
