@@ -173,6 +173,8 @@ def _tables_of_items(items: Iterable[Any], columns: Columns) -> Iterator[pa.Tabl
 
 def _key_array(keys: Any, field: pa.Field) -> pa.Array | None:
     """Return the keys if they were given as one column."""
+    if is_pandas(keys, "MultiIndex"):
+        return None
     if is_pandas(keys, "Series", "Index") or (isinstance(keys, np.ndarray) and keys.ndim == 1):
         return series_array(keys, field)
     if isinstance(keys, pa.Array):

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from txstore.errors import SchemaError
 from txstore.records.names import refusal
+from txstore.records.schema import MAX_DECIMAL_DIGITS
 
 _TEXT_AND_BYTES = frozenset(
     kind.id
@@ -21,6 +22,8 @@ _TEXT_AND_BYTES = frozenset(
 )
 # Wide enough that moving the point of any stored decimal cannot overflow.
 _WIDEST_DIGITS = 76
+# Arrow can divide wrongly by more than 32 bits: it finds a remainder in (2**64 - 1) * 10**18.
+_DIVISION_DIGITS = 9
 
 
 def mismatch(path: str, given: pa.DataType, target: pa.DataType) -> SchemaError:
@@ -80,10 +83,16 @@ def _cast_number(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
 
 
 def _rescale(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:
-    wide = array.cast(pa.decimal256(_WIDEST_DIGITS, array.type.scale))
-    result = wide.cast(target)
-    _require(pc.equal(result.cast(wide.type, safe=False), wide), array, target, path)
-    return result
+    scale = array.type.scale
+    # Refusing more whole digits than any column has keeps the steps below from overflowing.
+    wide = array.cast(pa.decimal256(min(max(MAX_DECIMAL_DIGITS + scale, 1), _WIDEST_DIGITS), scale))
+    result = wide
+    while scale > target.scale:
+        scale = max(scale - _DIVISION_DIGITS, target.scale)
+        result = result.cast(pa.decimal256(_WIDEST_DIGITS, scale), safe=False)
+    common = pa.decimal256(_WIDEST_DIGITS, max(wide.type.scale, target.scale))
+    _require(pc.equal(result.cast(common), wide.cast(common)), array, target, path)
+    return result.cast(target)
 
 
 def _from_float(array: pa.Array, target: pa.DataType, path: str) -> pa.Array:

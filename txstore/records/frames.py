@@ -43,6 +43,8 @@ def series_array(values: Any, field: pa.Field) -> pa.Array:
         values = values.array
     if type(values).__name__ == "NumpyExtensionArray":
         values = values.to_numpy()
+    if is_pandas(values, "Categorical") and values.categories.inferred_type != "string":
+        values = values.astype(object) if values.categories.dtype == object else values
     if values.dtype == object or values.dtype.kind in "SU":
         # Arrow would guess one type for mixed objects, and bend the others to it.
         return array_of(values.tolist(), field, nan_is_null=True)

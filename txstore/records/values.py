@@ -75,9 +75,11 @@ def converter(field: pa.Field, path: str, *, nan_is_null: bool = False) -> Conve
 
 def describe(value: object) -> str:
     """Return a value as short text for a message."""
-    if isinstance(value, int) and value.bit_length() > 256:
-        return f"of {value.bit_length()} bits"
-    return _SHORT.repr(value)
+    try:
+        return _SHORT.repr(value)
+    except ValueError:
+        # Python will not print an integer of thousands of digits.
+        return "(too long to show)"
 
 
 def _with_shortcut(convert: Converter, kind: pa.DataType) -> Converter:
@@ -176,7 +178,8 @@ def _number(value: object) -> Decimal:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         raise TypeError("Give a number.")
-    return Decimal.from_float(value) if isinstance(value, float) else Decimal(value)
+    # Unlike the constructor, `from_float` works in a program that traps FloatOperation.
+    return Decimal.from_float(value) if isinstance(value, float) else Decimal(value)  # noqa: FURB164
 
 
 def _finite(value: object) -> Decimal:
@@ -199,7 +202,7 @@ def _float64(value: object) -> float:
     if isinstance(value, float | np.float32):
         return float(value)
     number = _number(value)
-    if not number.is_nan() and Decimal.from_float(float(number)) != number:
+    if not number.is_nan() and _number(float(number)) != number:
         raise ValueError
     return float(number)
 
