@@ -50,16 +50,19 @@ class Backend(Protocol):
         """Return the first that exists of some ascending keys in one folder."""
 
     def list(self, folder: str, after: str = "") -> Iterator[Stored]:
-        """Yield every object at any depth under a folder whose key sorts after `after`, in order."""
+        """Yield in order the objects at any depth under a folder whose keys sort after `after`."""
 
     def folders(self, folder: str) -> Sequence[str]:
-        """Return the sorted names of the folders directly inside one."""
+        """Return the sorted names of the folders directly inside one. A disk keeps empty ones."""
 
     def delete(self, keys: Sequence[str]) -> None:
         """Remove the objects that exist among these."""
 
     def open(self, key: str, size: int) -> pa.NativeFile | None:
-        """Open an object of a known size for random access, or return None if there is none."""
+        """Open an object of a known size for random access, or return None if there is none.
+
+        The size is only a hint: the file reports its real one.
+        """
 
     def create(self, key: str) -> AbstractContextManager[pa.NativeFile]:
         """Stream a large object under a unique key. It is durable once the block ends cleanly."""
