@@ -1,0 +1,88 @@
+"""A topic's decisions about its own creation, settings and deletion."""
+
+from collections.abc import Collection, Sequence
+from typing import get_args
+
+from txstore.errors import InvalidStateError, SchemaError
+from txstore.protocol.columns import Column
+from txstore.protocol.topic import Cleanup, Compression, Configured, Settings, Topic
+
+MAX_PARTITIONS = 4096
+
+
+def check_settings(settings: Settings) -> Settings:
+    """Return settings that make sense together."""
+    name, count, size = settings.name, settings.partitions, settings.retention_bytes
+    if type(count) is not int or not 1 <= count <= MAX_PARTITIONS:
+        raise InvalidStateError(
+            f'Topic "{name}" cannot have {count!r} partitions. Choose from 1 to {MAX_PARTITIONS}.'
+        )
+    if size is not None and (type(size) is not int or size < 0):
+        raise InvalidStateError(f"retention_bytes is {size!r}. Give a number of bytes, or None.")
+    for option, choices in (("cleanup", Cleanup), ("compression", Compression)):
+        if (value := getattr(settings, option)) not in get_args(choices):
+            raise InvalidStateError(f"{option} is {value!r}. Choose from {get_args(choices)}.")
+    if settings.is_compacted and not settings.key:
+        raise InvalidStateError(f'Topic "{name}" is to be compacted by key. Give it a key.')
+    return settings
+
+
+def plan_create(
+    topic: Topic, wanted: Settings, own_ids: Collection[str], *, exist_ok: bool
+) -> list[Configured]:
+    """Create a topic, unless this call has, or it is there and the caller can use it."""
+    held = topic.settings
+    if held is None:
+        return [Configured(wanted)]
+    if held.id in own_ids:
+        return []
+    if held.name != wanted.name:
+        raise InvalidStateError(
+            f'Topic "{wanted.name}" differs from "{held.name}" only in case. Choose another name.'
+        )
+    if not exist_ok:
+        raise InvalidStateError(f'Topic "{held.name}" exists. Pass exist_ok=True to accept that.')
+    # It may have gained columns and partitions since the caller's program was written.
+    for column in wanted.columns:
+        if not has_column(held.columns, column):
+            raise SchemaError(
+                f'Topic "{held.name}" exists, but has no column "{column.name}" of that type '
+                f"({column.type}). Add it with alter_topic, or choose another name."
+            )
+    if (held.key, held.cleanup) != (wanted.key, wanted.cleanup) or (
+        held.partitions < wanted.partitions
+    ):
+        raise InvalidStateError(
+            f'Topic "{held.name}" exists with {_summary(held)}, not {_summary(wanted)}. '
+            "Ask for what it has, or choose another name."
+        )
+    return []
+
+
+def plan_alter(held: Settings, wanted: Settings) -> list[Configured]:
+    """Change a topic's settings in the ways that leave its records as they are."""
+    check_settings(wanted)
+    if wanted.partitions < held.partitions:
+        raise InvalidStateError(
+            f'Topic "{held.name}" has {held.partitions} partitions, and they cannot become fewer.'
+        )
+    if wanted.partitions > held.partitions and held.is_compacted:
+        raise InvalidStateError(
+            f'Topic "{held.name}" is compacted, and more partitions would part a key from its '
+            "older records. Copy it to a new topic."
+        )
+    return [] if wanted == held else [Configured(wanted)]
+
+
+def has_column(columns: Sequence[Column], wanted: Column) -> bool:
+    """Whether some columns have one of this name and type, nullable or not."""
+    return any(
+        (held.name, held.type, len(held.children))
+        == (wanted.name, wanted.type, len(wanted.children))
+        and all(has_column(held.children, child) for child in wanted.children)
+        for held in columns
+    )
+
+
+def _summary(settings: Settings) -> str:
+    return f"key={list(settings.key)}, cleanup={settings.cleanup}, partitions={settings.partitions}"

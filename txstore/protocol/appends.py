@@ -1,0 +1,71 @@
+"""A topic's decisions about its producers' appends and markers."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from txstore.errors import NotFoundError, TransactionAbortedError
+from txstore.protocol.producers import Marker, Writer, check_horizon
+from txstore.protocol.topic import Appended, DataFile, Marked, Settings, Topic, oldest_micros
+
+
+def settings_of(topic: Topic, name: str) -> Settings:
+    """Return a topic's settings if it exists under exactly this name."""
+    if topic.settings is None:
+        raise NotFoundError(f'There is no topic "{name}". Create it, or check store.topics().')
+    if topic.settings.name != name:
+        raise NotFoundError(f'There is no topic "{name}". Did you mean "{topic.settings.name}"?')
+    return topic.settings
+
+
+def check_partition(settings: Settings, partition: object) -> int:
+    """Return a partition's number if the topic has it."""
+    if type(partition) is not int or not 0 <= partition < settings.partitions:
+        raise NotFoundError(
+            f'Topic "{settings.name}" has no partition {partition!r}: '
+            f"they go from 0 to {settings.partitions - 1}."
+        )
+    return partition
+
+
+def plan_append(
+    topic: Topic,
+    staged_for: Settings,
+    writer: Writer,
+    sequence: int,
+    files: Sequence[DataFile],
+    at_micros: int,
+) -> list[Appended]:
+    """Give staged files their offsets, unless this very append has them already."""
+    begun = oldest_micros(files)
+    if topic.producers.is_repeat(writer, sequence, begun):
+        return []
+    if settings_of(topic, staged_for.name).id != staged_for.id:
+        raise TransactionAbortedError(
+            f'Topic "{staged_for.name}" was deleted and created again while records were being '
+            "written to it. Write them again."
+        )
+    check_horizon(f'topic "{staged_for.name}"', begun, topic.horizon_micros)
+    ends: dict[int, int] = {}
+    placed = []
+    for file in files:
+        start = ends.get(file.partition, topic.partitions[file.partition].end)
+        ends[file.partition] = start + file.rows
+        placed.append(replace(file, start=start, end=start + file.rows))
+    return [Appended(writer, sequence, max(at_micros, topic.last_stamp_micros + 1), tuple(placed))]
+
+
+def plan_markers(topic: Topic, markers: Sequence[tuple[Marker, Sequence[int]]]) -> list[Marked]:
+    """Close transactions, in the order given, each in all the partitions that it registered."""
+    ends = [partition.end for partition in topic.partitions]
+    planned = []
+    for marker, partitions in markers:
+        # Anyone may finish a transaction, so repeats are routine and must not take an offset.
+        if topic.producers.is_closed(marker.writer):
+            continue
+        # A topic deleted meanwhile has fewer partitions or none, but must still close the number.
+        offsets = {index: ends[index] for index in partitions if index < len(ends)}
+        for index in offsets:
+            ends[index] += 1
+        planned.append(Marked(marker, offsets))
+    return planned

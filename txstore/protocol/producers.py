@@ -1,0 +1,110 @@
+"""What a topic or a consumer group remembers of its producers, to take each append once."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from txstore.errors import CommitUnknownError, InvalidStateError, TransactionAbortedError
+
+Span = tuple[int, int]
+"""Offsets from the first up to, but not including, the second."""
+
+
+class TransactionClosedError(TransactionAbortedError):
+    """An append came after its transaction's marker. The state log knows why."""
+
+
+class Writer(Struct, frozen=True, omit_defaults=True):
+    """Who appends: a transaction, or with no id a plain producer."""
+
+    producer_id: int
+    transactional_id: str | None = None
+    group: str = ""
+    number: int = 0
+
+
+class Marker(Struct, frozen=True, omit_defaults=True):
+    """A transaction's outcome: a commit with its stamp, or with none an abort."""
+
+    writer: Writer
+    stamp_micros: int | None = None
+
+
+class ProducerState(Struct, frozen=True, omit_defaults=True):
+    """A producer's last append or marker, which `writer` made."""
+
+    writer: Writer
+    closed: int = 0
+    sequence: int = -1
+    offsets: dict[int, Span] = {}
+    begun_micros: int = 0
+
+
+class Producers(Struct, frozen=True, omit_defaults=True):
+    """Every producer with an id that ever wrote here, and the recent ones without."""
+
+    known: dict[int, ProducerState] = {}
+    forgotten_micros: int = -1
+    """The latest time at which the last append of any forgotten producer was begun."""
+
+    def is_closed(self, writer: Writer) -> bool:
+        """Whether a transaction has its marker here."""
+        state = self.known.get(writer.producer_id)
+        return state is not None and 0 < writer.number <= state.closed
+
+    def is_repeat(self, writer: Writer, sequence: int, begun_micros: int) -> bool:
+        """Tell a producer's last append from its next one, and refuse any other."""
+        if self.is_closed(writer):
+            raise TransactionClosedError(
+                f'Transaction {writer.number} of "{writer.transactional_id}" has already ended.'
+            )
+        state = self.known.get(writer.producer_id)
+        if state is None and writer.transactional_id is None:
+            if begun_micros <= self.forgotten_micros:
+                raise CommitUnknownError(
+                    "A write without a transactional id was paused for longer than vacuum's grace "
+                    "period, and may or may not be in the log. Read the log before repeating it."
+                )
+            return False
+        last = state.sequence if state and state.writer.number == writer.number else -1
+        if sequence not in (last, last + 1):
+            raise InvalidStateError(
+                f"Producer {writer.producer_id} sent append {sequence}, but the next is {last + 1}."
+            )
+        return sequence == last
+
+    def after_append(
+        self, writer: Writer, sequence: int, offsets: dict[int, Span], begun_micros: int
+    ) -> "Producers":
+        """Remember an append, so that its repeat gets the same offsets."""
+        state = self.known.get(writer.producer_id)
+        closed = state.closed if state else 0
+        return self._with(ProducerState(writer, closed, sequence, offsets, begun_micros))
+
+    def after_marker(self, writer: Writer) -> "Producers":
+        """Close a transaction, whether or not it appended anything here."""
+        return self._with(ProducerState(writer, closed=writer.number))
+
+    def after_horizon(self, horizon_micros: int) -> "Producers":
+        """Forget the plain producers whose last append would now be refused if it came again.
+
+        One with an id stays for ever: its closed number is what refuses a late append or marker.
+        """
+        kept, forgotten = {}, self.forgotten_micros
+        for producer_id, state in self.known.items():
+            if state.writer.transactional_id is None and state.begun_micros < horizon_micros:
+                forgotten = max(forgotten, state.begun_micros)
+            else:
+                kept[producer_id] = state
+        return Producers(kept, forgotten)
+
+    def _with(self, state: ProducerState) -> "Producers":
+        return replace(self, known={**self.known, state.writer.producer_id: state})
+
+
+def check_horizon(what: str, begun_micros: int, horizon_micros: int) -> None:
+    """Refuse work so old that vacuum may have deleted its files."""
+    if begun_micros < horizon_micros:
+        raise TransactionAbortedError(
+            f"A write to {what} was begun before the last vacuum's grace period, so it was "
+            "refused. Run it again, and vacuum with an older_than above your longest job."
+        )

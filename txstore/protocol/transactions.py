@@ -1,0 +1,209 @@
+"""The coordinator's decisions: which rows a command adds to the state log.
+
+Each may be decided again after it has taken effect, and then adds nothing.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from txstore.errors import (
+    CommitUnknownError,
+    InvalidStateError,
+    ProducerFencedError,
+    TransactionAbortedError,
+)
+from txstore.protocol.journal import Batch, Event, IdState, Journal, Row, State, Targets
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class Ticket(Struct, frozen=True):
+    """Names one transaction of one producer. A command affects no other."""
+
+    transactional_id: str
+    epoch: int
+    number: int
+
+
+class Commit(Struct, frozen=True):
+    """What a PrepareCommit row says besides its stamp."""
+
+    at_micros: int
+    records: dict[str, int] = {}
+    once: str | None = None
+    batch: Batch | None = None
+
+
+def time_of(micros: int) -> datetime:
+    """Return a stamp as a time in UTC."""
+    return EPOCH + timedelta(microseconds=micros)
+
+
+def plan_start(
+    journal: Journal, transactional_id: str, producer_id: int, instance: str, at_micros: int
+) -> list[Row]:
+    """Raise the id's epoch, and abort its open transaction in the same commit."""
+    known = journal.ids.get(transactional_id)
+    if known is None:
+        first = (transactional_id, producer_id, 0, 0, 0)
+        return [Row(*first, "Empty", "start", at_micros, instance, at_micros)]
+    if known.row.instance == instance:
+        return []
+    row = replace(known.row, epoch=known.row.epoch + 1, instance=instance, epoch_micros=at_micros)
+    if row.state == "Ongoing":
+        return [_abort(row, "fence", at_micros)]
+    if row.is_prepared:
+        return [_next(row, row.state, "start", at_micros)]
+    return [_next(_blank(row), "Empty", "start", at_micros)]
+
+
+def plan_register(
+    journal: Journal,
+    ticket: Ticket,
+    targets: Targets,
+    tags: dict[str, str],
+    at_micros: int,
+    timeout_micros: int,
+) -> list[Row]:
+    """List partitions and groups under a transaction, opening it if need be.
+
+    The caller has seen all of the previous transaction's markers written, so that one is
+    completed here if nobody has done so.
+    """
+    row = check_epoch(journal, ticket).row
+    if row.number == ticket.number:
+        check_open(journal, ticket)
+        wider = row.targets.union(targets)
+        # The tags differ if the row is the late arrival of an attempt that was given up.
+        if (wider, tags) == (row.targets, row.tags):
+            return []
+        return [_next(row, "Ongoing", "register", at_micros, targets=wider, tags=tags)]
+    if row.number != ticket.number - 1 or row.state == "Ongoing":
+        raise InvalidStateError(
+            f'Producer "{ticket.transactional_id}" cannot open transaction {ticket.number}: '
+            f"the log has transaction {row.number} in state {row.state}."
+        )
+    completed = plan_complete(journal, ticket.transactional_id, row.number, at_micros)
+    opened = _next(
+        _blank(completed[0] if completed else row),
+        "Ongoing",
+        "register",
+        at_micros,
+        number=ticket.number,
+        targets=Targets().union(targets),
+        tags=tags,
+        started_micros=at_micros,
+        deadline_micros=at_micros + timeout_micros,
+    )
+    return [*completed, opened]
+
+
+def plan_commit(journal: Journal, ticket: Ticket, commit: Commit, *, is_repeat: bool) -> list[Row]:
+    """Commit, or abort if `is_repeat` says that the id has committed this key or batch before."""
+    # This comes first: a commit whose reply was lost stands, even if its producer has been
+    # fenced since, and its own key must not make it look like a repeat.
+    if commit_stamp(journal, ticket) is not None:
+        return []
+    row = check_epoch(journal, ticket).row
+    if is_repeat and row.number == ticket.number and row.abort_reason == "duplicate":
+        return []
+    check_open(journal, ticket)
+    row = replace(row, once=commit.once, batch=commit.batch)
+    if is_repeat:
+        return [_abort(row, "duplicate", commit.at_micros)]
+    # Stamps give the group's commit order, so they rise even if clocks disagree.
+    stamp = max(commit.at_micros, journal.last_stamp_micros + 1)
+    row = replace(row, stamp_micros=stamp, records=commit.records)
+    return [_next(row, "PrepareCommit", "commit", commit.at_micros)]
+
+
+def plan_abort(journal: Journal, ticket: Ticket, at_micros: int) -> list[Row]:
+    """Abort a transaction at its producer's request."""
+    row = check_epoch(journal, ticket).row
+    # It may never have been registered, or a reader may have timed it out already.
+    return [_abort(row, "abort", at_micros)] if _is_open(row, ticket.number) else []
+
+
+def plan_timeout(journal: Journal, transactional_id: str, number: int, at_micros: int) -> list[Row]:
+    """Abort somebody else's transaction if it is still open past its deadline."""
+    row = journal.ids[transactional_id].row
+    overdue = _is_open(row, number) and is_overdue(row, at_micros)
+    return [_abort(row, "timeout", at_micros)] if overdue else []
+
+
+def plan_complete(
+    journal: Journal, transactional_id: str, number: int, at_micros: int
+) -> list[Row]:
+    """Record that a prepared transaction's markers are all written."""
+    row = journal.ids[transactional_id].row
+    if row.number != number or not row.is_prepared:
+        return []
+    state: State = "CompleteCommit" if row.state == "PrepareCommit" else "CompleteAbort"
+    return [_next(row, state, "complete", at_micros)]
+
+
+def is_overdue(row: Row, now_micros: int) -> bool:
+    """Whether a row shows an open transaction that anyone may abort."""
+    return row.state == "Ongoing" and now_micros > (row.deadline_micros or 0)
+
+
+def commit_stamp(journal: Journal, ticket: Ticket) -> int | None:
+    """Return the stamp of the last transaction that a producer opened, if it has committed."""
+    known = journal.ids[ticket.transactional_id]
+    age = known.row.epoch - ticket.epoch
+    last, stamp = known.last_commits[min(age, len(known.last_commits) - 1)]
+    if age >= len(known.last_commits) and last > ticket.number:
+        raise CommitUnknownError(
+            f'Producer "{ticket.transactional_id}" has been replaced {age} times since it opened '
+            f"transaction {ticket.number}. Stop it, and look the outcome up in store.history()."
+        )
+    return stamp if last == ticket.number else None
+
+
+def has_batch(known: IdState, batch: Batch) -> bool:
+    """Whether an id has committed this micro-batch of this query, or a later one."""
+    last = known.batches.get(batch.query_id)
+    return last is not None and batch.number <= last.number
+
+
+def check_epoch(journal: Journal, ticket: Ticket) -> IdState:
+    """Return the id's state, unless another producer has taken the id."""
+    known = journal.ids[ticket.transactional_id]
+    if known.row.epoch != ticket.epoch:
+        raise ProducerFencedError(
+            f'Producer "{ticket.transactional_id}" has epoch {ticket.epoch}, but epoch '
+            f"{known.row.epoch} started at {time_of(known.row.epoch_micros):%Y-%m-%dT%H:%M:%SZ}. "
+            "Stop this instance, or give each job its own transactional id."
+        )
+    return known
+
+
+def check_open(journal: Journal, ticket: Ticket) -> None:
+    """Say why a transaction that its producer has not ended is open no longer."""
+    row = check_epoch(journal, ticket).row
+    if not _is_open(row, ticket.number):
+        raise TransactionAbortedError(
+            f'Transaction {ticket.number} of producer "{ticket.transactional_id}" timed out and '
+            "was aborted. Run it again, with a longer transaction_timeout if it needs one."
+        )
+
+
+def _is_open(row: Row, number: int) -> bool:
+    return row.number == number and row.state == "Ongoing"
+
+
+def _abort(row: Row, reason: Event, at_micros: int) -> Row:
+    return _next(row, "PrepareAbort", reason, at_micros, abort_reason=reason)
+
+
+def _next(row: Row, state: State, event: Event, at_micros: int, **changes: Any) -> Row:
+    return replace(row, step=row.step + 1, state=state, event=event, at_micros=at_micros, **changes)
+
+
+def _blank(row: Row) -> Row:
+    """Keep what belongs to the id, and drop what belonged to its last transaction."""
+    identity = (row.transactional_id, row.producer_id, row.epoch, row.number, row.step)
+    return Row(*identity, row.state, row.event, row.at_micros, row.instance, row.epoch_micros)
