@@ -1,0 +1,68 @@
+"""How far each log has been collected.
+
+A deleted entry looks just like one that was never written, so a paused client could take a gap
+for the end, or write that number again. Vacuum therefore publishes a floor before it deletes
+below it, and clients look for a new floor after everything that they read or write.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from txstore.storage.envelope import damaged, seal, unseal
+from txstore.storage.site import Site
+
+
+class _FloorFile(msgspec.Struct, frozen=True):
+    floors: dict[str, int]
+
+
+def floor_key(number: int) -> str:
+    """Return the key of a floor file. None is ever deleted."""
+    return f"_floors/{number}.json"
+
+
+class Floors:
+    """The newest floor file that this client has seen."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._newest: tuple[int, dict[str, int]] = (0, {})
+
+    def known(self, log: str) -> int:
+        """Return a log's floor as last seen, with no request."""
+        return self._newest[1].get(log, 0)
+
+    def fetch(self, log: str) -> int:
+        """Return a log's floor as of some moment after this call began."""
+        return self._refresh()[1].get(log, 0)
+
+    def publish(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        """Raise some logs' floors, each to a number that has a checkpoint. Return all floors."""
+        while True:
+            number, floors = self._refresh()
+            # Another vacuum may be ahead of this one, so a floor is carried on, never lowered.
+            raised = floors | {log: n for log, n in wanted.items() if n > floors.get(log, 0)}
+            if raised == floors:
+                self._site.make_durable("_floors")
+                return floors
+            self._site.claim(floor_key(number + 1), seal(_FloorFile(raised)))
+
+    def _refresh(self) -> tuple[int, dict[str, int]]:
+        # Normally one request, which finds nothing. Doubling keeps years of files cheap to pass.
+        number, floors = self._newest
+        stride = 1
+        while True:
+            key = floor_key(number + stride)
+            if (data := self._site.get(key)) is not None:
+                found = unseal(data, _FloorFile, self._site.locate(key)).floors
+                if any(found.get(log, 0) < floor for log, floor in floors.items()):
+                    raise damaged(self._site.locate(key), "it lowers a floor")
+                number, floors, stride = number + stride, found, stride * 2
+            elif stride > 1:
+                stride = 1
+            else:
+                break
+        if number > self._newest[0]:
+            self._newest = (number, floors)
+        return number, floors
