@@ -1,1 +1,45 @@
 """Kafka's transactions for PySpark and Python, on S3 or a folder."""
+
+from txstore.client.consumer import Consumer
+from txstore.client.plain_producer import PlainProducer
+from txstore.client.producer import Producer
+from txstore.client.publication import Receipt
+from txstore.client.snapshot import Snapshot
+from txstore.client.transaction import Transaction
+from txstore.errors import (
+    CommitUnknownError,
+    CorruptStoreError,
+    DataLossError,
+    InvalidStateError,
+    NotFoundError,
+    ProducerFencedError,
+    SchemaError,
+    SnapshotExpiredError,
+    StorageError,
+    TransactionAbortedError,
+    TxStoreError,
+    UnsupportedFormatError,
+)
+from txstore.store import Store
+
+__all__ = [
+    "CommitUnknownError",
+    "Consumer",
+    "CorruptStoreError",
+    "DataLossError",
+    "InvalidStateError",
+    "NotFoundError",
+    "PlainProducer",
+    "Producer",
+    "ProducerFencedError",
+    "Receipt",
+    "SchemaError",
+    "Snapshot",
+    "SnapshotExpiredError",
+    "StorageError",
+    "Store",
+    "Transaction",
+    "TransactionAbortedError",
+    "TxStoreError",
+    "UnsupportedFormatError",
+]

@@ -30,8 +30,9 @@ def frame_slices(frame: Any, schema: pa.Schema) -> Iterator[tuple[dict[str, pa.A
             sources.append(frame.index.get_level_values(level).array)
     positions = Names(schema.names).positions(labels)
     for start in range(0, max(len(frame), 1), _SLICE_ROWS):
+        rows = slice(start, start + _SLICE_ROWS)
         arrays = {
-            name: series_array(sources[position][start : start + _SLICE_ROWS], schema.field(name))
+            name: series_array(sources[position][rows], schema.field(name))
             for name, position in positions.items()
         }
         yield arrays, min(_SLICE_ROWS, len(frame) - start)
@@ -49,7 +50,8 @@ def series_array(values: Any, field: pa.Field) -> pa.Array:
         # Arrow would guess one type for mixed objects, and bend the others to it.
         return array_of(values.tolist(), field, nan_is_null=True)
     try:
-        array = pa.array(values, from_pandas=True)
+        # Arrow would share the caller's memory, which may change before the records are written.
+        array = pa.array(values.copy(), from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise refusal(
             field.name, f"is {field.type}, but {values.dtype} was given ({error}). Cast it first."

@@ -1,0 +1,44 @@
+"""Times, ages and counts as callers give them."""
+
+import math
+from datetime import UTC, datetime, timedelta
+
+from txstore.errors import InvalidStateError
+from txstore.protocol.transactions import EPOCH
+
+MAX_SECONDS = 365 * 86_400
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def micros_of(time: object, name: str) -> int:
+    """Return a time as a stamp. One without a zone is local, as elsewhere in Python."""
+    if not isinstance(time, datetime):
+        raise InvalidStateError(f"{name} is {time!r:.80}. Give a datetime.")
+    aware = time if time.tzinfo else datetime.astimezone(time, UTC)
+    return max(0, (aware - EPOCH) // _MICROSECOND)
+
+
+def age_micros(age: object, name: str) -> int:
+    """Return an age. A bare number is refused, since a wrong unit here deletes data."""
+    if not isinstance(age, timedelta) or age < timedelta(0):
+        raise InvalidStateError(f"{name} is {age!r:.80}. Give a timedelta that is not negative.")
+    return min(age // _MICROSECOND, 2**62)
+
+
+def check_seconds(seconds: object, name: str, *, most: float = MAX_SECONDS) -> float:
+    """Return a timeout."""
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, int | float)
+        or not 0 <= seconds <= most
+    ):
+        limit = "" if math.isinf(most) else f" to {most}"
+        raise InvalidStateError(f"{name} is {seconds!r:.80}. Give seconds, from 0{limit}.")
+    return seconds
+
+
+def check_count(count: object, name: str, *, least: int = 0) -> int:
+    """Return an offset or a number of records."""
+    if isinstance(count, bool) or not hasattr(count, "__index__") or count.__index__() < least:
+        raise InvalidStateError(f"{name} is {count!r:.80}. Give a whole number from {least} up.")
+    return int(count.__index__())

@@ -1,0 +1,197 @@
+"""Reading a topic from a consumer group's position."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import pyarrow as pa
+
+from txstore.client.arguments import check_count, check_seconds
+from txstore.client.client import Client
+from txstore.client.cursor import Cursor, settled_group
+from txstore.client.feed import Feed, Where
+from txstore.client.reading import check_replaced
+from txstore.errors import InvalidStateError
+from txstore.protocol.appends import check_partition
+from txstore.protocol.offsets import ConsumerGroup, Order, Position, Shown, check_order, input_name
+from txstore.protocol.topic import Topic
+from txstore.storage.checkpoints import View
+from txstore.storage.datafiles import FileMissingError
+from txstore.storage.scanner import POSITION_COLUMNS, Query, read_runs
+from txstore.storage.site import Patience
+from txstore.storage.staging import TOMBSTONE
+
+T = TypeVar("T")
+
+DEFAULT_MAX_RECORDS = 10_000
+
+
+class Consumer:
+    """Delivers a topic's committed records, each once, for a transaction to commit its position.
+
+    There is no membership: of two consumers that process the same records, only one can commit.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        topic: str,
+        group: str,
+        order: Order,
+        partitions: Iterable[int] | None,
+        worker: tuple[int, int] | None,
+    ) -> None:
+        self.topic = topic
+        self.group = group
+        self._client = client
+        self._feed = Feed(client, topic, order)
+        self._cursor = Cursor(client, group, topic)
+        self._is_closed = False
+        check_order(client.logs.consumer_group(group).refresh().head, order)
+        if partitions is not None and worker is not None:
+            raise InvalidStateError("A consumer takes partitions= or worker=, not both.")
+        self._worker = _check_worker(worker or (0, 1))
+        check = partial(check_partition, self._feed.settings(self._feed.log.known()))
+        self._partitions = None if partitions is None else sorted(set(map(check, partitions)))
+
+    def poll(self, timeout: float = 1, max_records: int | None = DEFAULT_MAX_RECORDS) -> pa.Table:
+        """Return the next records, with `_partition` and `_offset`, waiting a while for any."""
+        return self._poll(timeout, max_records, None)[0]
+
+    def poll_dataframe(self, spark: Any, timeout: float = 1, max_records: int | None = None) -> Any:
+        """Return the next records as a Spark DataFrame, which holds the same rows whenever run."""
+        self._client.engine(spark)
+        return self._poll(timeout, max_records, spark)[0]
+
+    def commit(self) -> None:
+        """Commit the position outside any transaction."""
+        self._check_open()
+        self._cursor.commit()
+
+    def seek(self, to: Where | Mapping[int, Where], offset: Where | None = None) -> None:
+        """Move to "earliest", "latest" or a datetime, or some partitions to offsets.
+
+        For one partition, `seek(partition, offset)` is short for `seek({partition: offset})`.
+        """
+
+        def locate(view: View[Topic]) -> dict[int, Position]:
+            self._load(view, math.inf)
+            wanted: Mapping[Any, Where] = (
+                to
+                if isinstance(to, Mapping)
+                else (dict.fromkeys(self._cursor.positions, to) if offset is None else {to: offset})
+            )
+            if foreign := [each for each in wanted if each not in self._cursor.positions]:
+                raise InvalidStateError(
+                    f"This consumer has partitions {list(self._cursor.positions)}, not {foreign}."
+                )
+            return {index: self._feed.locate(view, index, where) for index, where in wanted.items()}
+
+        moved = self._read(locate)
+        self._cursor.positions |= moved
+
+    def position(self) -> dict[int, Shown]:
+        """Return where the next poll begins, by partition."""
+        self._load(self._feed.log.known(), math.inf)
+        return {index: held.shown for index, held in sorted(self._cursor.positions.items())}
+
+    def committed(self) -> dict[int, Shown]:
+        """Return the group's position in those of this consumer's partitions that have one."""
+        view = self._feed.log.refresh()
+        inputs = {input_name(self.topic, index): index for index in self._assigned(view)}
+        group, _ = settled_group(self._client, self.group, inputs)
+        held = {index: self._committed_in(view, group, index) for index in inputs.values()}
+        return {index: position.shown for index, position in held.items() if position}
+
+    def lag(self) -> dict[int, int]:
+        """Return how many records are ready to be polled, by partition."""
+
+        def count(view: View[Topic]) -> dict[int, int]:
+            if self._load(view, 0):
+                starts = self._cursor.positions
+            else:
+                group, _ = settled_group(self._client, self.group, ())
+                starts = {at: self._start(view, group, at) for at in self._assigned(view)}
+            return dict.fromkeys(sorted(starts), 0) | self._feed.count(
+                self._feed.deliver(view, starts).runs
+            )
+
+        return self._read(count)
+
+    def close(self) -> None:
+        """Take no more records. The position is not committed."""
+        self._is_closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _poll(self, timeout: float, max_records: int | None, spark: Any) -> tuple[Any, int]:
+        """Return the next records, and how many they are."""
+        check_seconds(timeout, "timeout", most=math.inf)
+        limit = None if max_records is None else check_count(max_records, "max_records", least=1)
+        site, patience = self._client.site, Patience(self._client.runtime, timeout, 0.005, 0.5)
+
+        def attempt(view: View[Topic]) -> tuple[Any, int] | None:
+            starts = self._cursor.positions if self._load(view, 0) else {}
+            plan, runs, positions = self._feed.deliver(view, starts, limit=limit)
+            count = sum(self._feed.count(runs).values())
+            if not count and patience.wait():
+                return None
+            names = (*(column.name for column in plan.settings.columns), *POSITION_COLUMNS)
+            query = Query(
+                plan.settings, (*names, TOMBSTONE) if plan.settings.is_compacted else names
+            )
+            if spark is None:
+                records = read_runs(site, plan, query, runs)
+            else:
+                records = self._client.engine(spark).scan(spark, site, plan, query)
+            self._cursor.positions |= positions
+            return records, count
+
+        while (result := self._read(attempt)) is None:
+            pass
+        return result
+
+    def _read(self, query: Callable[[View[Topic]], T]) -> T:
+        """Ask something of a fresh state, and again if maintenance replaces its files meanwhile."""
+        self._check_open()
+        while True:
+            try:
+                return self._feed.log.read(query, self._feed.view())
+            except FileMissingError as error:
+                check_replaced(self._feed.log, error)
+
+    def _load(self, view: View[Topic], seconds: float) -> bool:
+        return self._cursor.load(self._assigned(view), partial(self._start, view), seconds)
+
+    def _assigned(self, view: View[Topic]) -> list[int]:
+        every = range(self._worker[0], self._feed.settings(view).partitions, self._worker[1])
+        return list(every) if self._partitions is None else self._partitions
+
+    def _start(self, view: View[Topic], group: ConsumerGroup, index: int) -> Position:
+        check_order(group, self._feed.order)
+        return self._committed_in(view, group, index) or self._feed.locate(view, index, "earliest")
+
+    def _committed_in(self, view: View[Topic], group: ConsumerGroup, index: int) -> Position | None:
+        held = group.committed.get(input_name(self.topic, index))
+        # A position in an earlier topic of this name says nothing about this one.
+        is_here = isinstance(held, Position) and held.topic_id == self._feed.settings(view).id
+        return held if isinstance(held, Position) and is_here else None
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InvalidStateError("This consumer is closed. Get another from store.consumer().")
+
+
+def _check_worker(worker: object) -> tuple[int, int]:
+    match worker:
+        case (int(index), int(count)) if 0 <= index < count:
+            return index, count
+    raise InvalidStateError(f"worker is {worker!r:.80}. Give (i, n), with i from 0 to n - 1.")

@@ -1,0 +1,134 @@
+"""A consumer group's committed offsets, and how far one consumer has gone beyond them."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+
+from txstore.client.client import Client
+from txstore.client.plain_producer import fresh_writer
+from txstore.errors import CommitUnknownError, StorageError, TransactionAbortedError
+from txstore.protocol.offsets import (
+    ConsumerGroup,
+    Move,
+    Offset,
+    OffsetsMarked,
+    Position,
+    fold,
+    input_name,
+    plan_offsets,
+)
+from txstore.protocol.producers import Marker
+from txstore.protocol.transactions import is_overdue
+from txstore.storage.site import Patience
+
+
+def settled_group(
+    client: Client, name: str, inputs: Collection[str] | None, seconds: float = math.inf
+) -> tuple[ConsumerGroup, bool]:
+    """Return a group's state once the transactions now pending on some inputs have ended.
+
+    That takes no longer than their timeouts. Also return False if `seconds` ran out first.
+    """
+    log, patience = client.logs.consumer_group(name), Patience(client.runtime, seconds, 0.01, 0.5)
+    group = log.refresh().head
+    held = [each for source, each in group.pending.items() if inputs is None or source in inputs]
+    # Later ones are not waited for, or a busy group could keep a caller here for ever.
+    writers = list(dict.fromkeys(pending.writer for pending in held))
+    while writers:
+        client.release(writers)
+        journals = {each.group: client.logs.journal(each.group).known().head for each in writers}
+        group, now = log.refresh().head, client.runtime.now_micros()
+        waiting = []
+        for writer in writers:
+            if group.producers.is_closed(writer):
+                continue
+            row = journals[writer.group].ids[writer.transactional_id or ""].row
+            # A client that cannot write the marker can still tell what it will say.
+            if row.number == writer.number and row.is_prepared:
+                group = fold(group, OffsetsMarked(Marker(writer, row.stamp_micros)))[0]
+            elif not (client.site.read_only and is_overdue(row, now)):
+                waiting.append(writer)
+        if (writers := waiting) and not patience.wait():
+            return group, False
+    return group, True
+
+
+class Cursor:
+    """One consumer's positions. Each is committed as a move from the one that it was read from."""
+
+    def __init__(self, client: Client, group: str, topic: str) -> None:
+        self.group = group
+        self.positions: dict[int, Position] = {}
+        self._client = client
+        self._topic = topic
+        self._committed: dict[int, Offset | None] = {}
+        self._claimed: dict[int, Position] = {}
+        self._is_rewound = False
+        self._writer = fresh_writer(client)
+        self._sequence = 0
+        self._unsettled: tuple[Mapping[str, Move], int] | None = None
+
+    def load(
+        self,
+        partitions: Collection[int],
+        start_of: Callable[[ConsumerGroup, int], Position],
+        seconds: float,
+    ) -> bool:
+        """Fetch the positions that are lacking. Return False if `seconds` ran out first."""
+        if self._is_rewound:
+            self._is_rewound, self.positions = False, {}
+        lacking = {input_name(self._topic, at): at for at in partitions if at not in self.positions}
+        if not lacking:
+            return True
+        group, is_settled = settled_group(self._client, self.group, lacking, seconds)
+        if is_settled:
+            for source, partition in lacking.items():
+                self._committed[partition] = group.committed.get(source)
+                self.positions[partition] = self._claimed[partition] = start_of(group, partition)
+        return is_settled
+
+    def rewind(self) -> None:
+        """Go back to the committed positions at the next use. Any thread may call it."""
+        self._is_rewound = True
+
+    def claim(self) -> dict[str, Move]:
+        """Return the moves made since the last claim, and go on as if they will commit."""
+        moved = {at: now for at, now in self.positions.items() if now != self._claimed[at]}
+        if moved and self._is_rewound:
+            raise TransactionAbortedError(
+                f'The consumer of group "{self.group}" was rewound after its last poll, so those '
+                "records cannot be committed. Poll again."
+            )
+        moves = {input_name(self._topic, at): (self._committed[at], to) for at, to in moved.items()}
+        self._claimed |= moved
+        self._committed |= moved
+        return dict(moves)
+
+    def commit(self) -> None:
+        """Commit the positions outside any transaction."""
+        self._client.site.check_writable()
+        self._settle()
+        horizon = self._client.logs.consumer_group(self.group).known().head.horizon_micros
+        if moves := self.claim():
+            self._unsettled = moves, max(self._client.runtime.now_micros(), horizon)
+            self._settle()
+
+    def _settle(self) -> None:
+        if self._unsettled is None:
+            return
+        moves, begun = self._unsettled
+        try:
+            self._client.logs.consumer_group(self.group).update(
+                lambda view: plan_offsets(
+                    view.head, self.group, self._writer, self._sequence, moves, begun
+                )
+            )
+        except StorageError as error:
+            raise CommitUnknownError(
+                f'The offsets of group "{self.group}" may or may not have been committed. '
+                f"Call commit() again. {error}"
+            ) from error
+        except (TransactionAbortedError, CommitUnknownError):
+            self._unsettled = None
+            self.rewind()
+            raise
+        self._unsettled, self._sequence = None, self._sequence + 1

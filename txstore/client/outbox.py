@@ -1,0 +1,166 @@
+"""What a producer has been given and has not yet published."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+from txstore.client.client import Client
+from txstore.errors import InvalidStateError, NotFoundError, SchemaError
+from txstore.protocol.appends import plan_append, settings_of
+from txstore.protocol.producers import Span, Writer
+from txstore.protocol.topic import DataFile, Settings
+from txstore.records.casts import Record, from_records, key_table, record_checker, tables_of
+from txstore.storage.parquet import rows_within
+from txstore.storage.staging import Stager, as_tombstones, check_destination, check_keys
+
+SETTINGS_AGE_SECONDS = 5.0
+"""How long a producer goes without looking whether a topic has been altered."""
+SENT_BYTES = 4 * 2**20
+SENT_RECORDS = 4096
+
+
+class _TopicBox:
+    """One topic's stager, and the single records that have not reached it yet."""
+
+    def __init__(self, stager: Stager) -> None:
+        self.stager = stager
+        self.records: list[Record] = []
+        self.partition: int | None = None
+        self.limit = 64
+        self.check = _checker(stager.settings)
+
+    def drain(self) -> None:
+        if self.records:
+            table = from_records(self.records, self.stager.settings.columns)
+            self.stager.add([table], self.partition)
+            self.records = []
+            self.limit = min(rows_within(table, SENT_BYTES), 8 * self.limit, SENT_RECORDS)
+
+
+class Outbox:
+    """Stages records by topic. A call that is refused leaves it as it was."""
+
+    def __init__(self, client: Client, turn: int) -> None:
+        self._client = client
+        self._turn = turn
+        self._boxes: dict[str, _TopicBox] = {}
+
+    def write(self, topic: str, data: object, partition: int | None) -> None:
+        """Stage a DataFrame, Arrow data or a list of dicts."""
+        engine = self._client.engine_for(data)
+
+        def stage(box: _TopicBox) -> None:
+            stager, site = box.stager, self._client.site
+            if engine is None:
+                stager.add(tables_of(data, stager.settings.columns), partition)
+                return
+            check_destination(stager.settings, partition)
+            horizon = self._client.logs.topic(topic).known().head.horizon_micros
+            stager.add_files(engine.stage(data, site, stager.settings, partition, horizon))
+
+        self._stage(topic, stage, is_repeatable=engine is None and _can_read_twice(data))
+
+    def send(self, topic: str, record: Record, partition: int | None) -> None:
+        """Stage one record."""
+        box = self._boxes.get(topic)
+        if box and partition is box.partition and len(box.records) < box.limit:
+            try:
+                box.records.append(box.check(record))
+            except SchemaError:
+                pass  # The slow path asks whether the topic has changed, and refuses if not.
+            else:
+                return
+
+        def stage(box: _TopicBox) -> None:
+            check_destination(box.stager.settings, partition)
+            box.records, box.partition = [box.check(record)], partition
+
+        self._stage(topic, stage, is_repeatable=True)
+
+    def delete(self, topic: str, keys: object) -> None:
+        """Stage tombstones."""
+
+        def stage(box: _TopicBox) -> None:
+            settings = box.stager.settings
+            if not settings.is_compacted:
+                raise InvalidStateError(
+                    f'Topic "{topic}" is not compacted, so it takes no tombstones. Create it with '
+                    'cleanup="compact", or remove records with store.erase().'
+                )
+            box.stager.add([as_tombstones(key_table(keys, settings.columns, settings.key))])
+
+        self._stage(topic, stage, is_repeatable=_can_read_twice(keys))
+
+    def seal(self) -> dict[str, tuple[int, ...]]:
+        """Start writing everything, and return the partitions that will get records."""
+        for box in self._boxes.values():
+            box.drain()
+        sealed = {topic: box.stager.seal() for topic, box in self._boxes.items()}
+        return {topic: tuple(sorted(held)) for topic, held in sealed.items() if held}
+
+    def take(self) -> list[tuple[Settings, list[DataFile]]]:
+        """Wait for the files, and hand them over. If that fails, the records stay here."""
+        stagers = [self._boxes[topic].stager for topic in self.seal()]
+        staged = [(stager.settings, stager.files()) for stager in stagers]
+        self._boxes = {}
+        return staged
+
+    def _stage(
+        self, topic: str, stage: Callable[[_TopicBox], None], *, is_repeatable: bool
+    ) -> None:
+        """Stage under the settings last seen, and let a refusal stand only on fresh ones."""
+        log = self._client.logs.topic(topic)
+        if box := self._boxes.get(topic):
+            box.drain()
+        if is_repeatable:
+            try:
+                view = log.known(SETTINGS_AGE_SECONDS)
+                stage(self._box(settings_of(view.head, topic), view.head.horizon_micros))
+            except (SchemaError, NotFoundError):
+                pass  # Another process may have created or altered the topic.
+            else:
+                return
+        view = log.refresh()
+        stage(self._box(settings_of(view.head, topic), view.head.horizon_micros))
+
+    def _box(self, settings: Settings, horizon_micros: int) -> _TopicBox:
+        box = self._boxes.get(settings.name)
+        if box is None:
+            stager = Stager(self._client.site, settings, horizon_micros, self._turn)
+            box = self._boxes[settings.name] = _TopicBox(stager)
+        elif box.stager.settings != settings:
+            box.stager.adopt(settings)
+            box.check = _checker(box.stager.settings)
+        return box
+
+
+def append(
+    client: Client, settings: Settings, writer: Writer, sequence: int, files: Sequence[DataFile]
+) -> Mapping[int, Span]:
+    """Publish staged files with one manifest, and return the offsets that they took."""
+    plan = partial(
+        plan_append,
+        staged_for=settings,
+        writer=writer,
+        sequence=sequence,
+        files=files,
+        at_micros=client.runtime.now_micros(),
+    )
+    topic = client.logs.topic(settings.name).update(lambda view: plan(view.head)).head
+    return topic.producers.known[writer.producer_id].offsets
+
+
+def _can_read_twice(data: object) -> bool:
+    return hasattr(data, "__len__") and not isinstance(data, Iterator)
+
+
+def _checker(settings: Settings) -> Callable[[Record], Record]:
+    check = record_checker(settings.columns)
+    if not settings.is_compacted:
+        return check
+
+    def check_keyed(record: Record) -> Record:
+        checked = check(record)
+        check_keys(settings, [checked.get(name) is None for name in settings.key])
+        return checked
+
+    return check_keyed

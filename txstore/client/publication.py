@@ -1,0 +1,140 @@
+"""A transaction's steps in the logs: register, append, decide and mark."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+
+from txstore.client.coordinator import Command
+from txstore.client.outbox import Outbox, append
+from txstore.client.session import Session
+from txstore.errors import (
+    CommitUnknownError,
+    ProducerFencedError,
+    StorageError,
+    TransactionAbortedError,
+)
+from txstore.protocol.journal import Batch, Targets
+from txstore.protocol.offsets import Move, plan_offsets
+from txstore.protocol.producers import Span, TransactionClosedError
+from txstore.protocol.topic import DataFile, Settings
+from txstore.protocol.transactions import Commit, Ticket, check_open, commit_stamp, time_of
+from txstore.storage.runtime import parallel
+
+Moves = Mapping[str, Mapping[str, Move]]
+"""By consumer group, and then by input."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a commit did. One that wrote nothing has no number and no time."""
+
+    transactional_id: str
+    number: int | None = None
+    committed_at: datetime | None = None
+    records: dict[str, int] = field(default_factory=dict)
+    """How many records each topic got."""
+    offsets: dict[str, dict[int, Span]] = field(default_factory=dict)
+    """By topic and partition, the first record's offset and the one after the last."""
+    already_committed: bool = False
+    """Whether nothing was written because the `once` key had been committed before."""
+
+
+class Publication:
+    """Takes a transaction's number at its first step, so that one with no step makes no request."""
+
+    def __init__(
+        self, session: Session, tags: dict[str, str], once: str | None, batch: Batch | None
+    ) -> None:
+        self.ticket: Ticket | None = None
+        self._session = session
+        self._client = session.client
+        self._tags = tags
+        self._once = once
+        self._batch = batch
+        self._registered: Targets | None = None
+        self._topic_appends: dict[str, int] = {}
+        self._group_appends: dict[str, int] = {}
+        self._records: dict[str, int] = {}
+        self._offsets: dict[str, dict[int, Span]] = {}
+        self._command: Command | None = None
+
+    def register(self, targets: Targets) -> Ticket:
+        """Make sure that the state log lists these under the transaction."""
+        ticket = self.ticket = self.ticket or self._session.next_ticket()
+        wider = targets.union(self._registered or Targets())
+        if wider != self._registered:
+            timeout = self._session.timeout_micros
+            self._session.coordinator.register(ticket, wider, self._tags, timeout)
+            self._registered = wider
+        return ticket
+
+    def publish(self, outbox: Outbox, moves: Moves, *, is_last: bool) -> None:
+        """Put staged records and offsets into their logs, undecided."""
+        targets = Targets(outbox.seal(), tuple(moves))
+        has_key = self._once is not None or self._batch is not None
+        # A key is remembered only by committing, even with nothing else to commit.
+        if targets == Targets() and not (is_last and (has_key or self.ticket)):
+            return
+        ticket = self.register(targets)
+        steps: list[Callable[[], None]] = []
+        for settings, files in outbox.take():
+            count = sum(file.rows for file in files)
+            self._records[settings.name] = self._records.get(settings.name, 0) + count
+            steps.append(partial(self._append, ticket, settings, files))
+        steps += [partial(self._send, ticket, group, held) for group, held in moves.items()]
+        if is_last:
+            commit = Commit(
+                self._client.runtime.now_micros(), self._records, self._once, self._batch
+            )
+            self._command = self._session.coordinator.commit_command(ticket, commit)
+            steps.append(self._command.rehearse)
+        try:
+            parallel(self._client.runtime, steps)
+        except TransactionClosedError:
+            check_open(self._session.coordinator.log.refresh().head, ticket)
+            raise
+
+    def decide(self) -> Receipt:
+        """Commit what has been published. After an unknown outcome it may be called again."""
+        session, ticket = self._session, self.ticket
+        if ticket is None or self._command is None:
+            return Receipt(session.transactional_id)
+        name = f'Transaction {ticket.number} of producer "{session.transactional_id}"'
+        session.undecided = ticket
+        try:
+            journal = self._command.run()
+        except (ProducerFencedError, TransactionAbortedError):
+            session.undecided = None
+            raise
+        except StorageError as error:
+            raise CommitUnknownError(
+                f"{name} may or may not have committed. Call commit() again, or start a new "
+                f"producer, which settles it. {error}"
+            ) from error
+        try:
+            session.finish(journal, ticket)
+        except StorageError as error:
+            raise CommitUnknownError(
+                f"{name} is decided, but its markers are not all written. Do not run it again: "
+                f"call commit() again, or start a new producer, which settles it. {error}"
+            ) from error
+        if (stamp := commit_stamp(journal, ticket)) is None:
+            return Receipt(session.transactional_id, already_committed=True)
+        time = time_of(stamp)
+        return Receipt(session.transactional_id, ticket.number, time, self._records, self._offsets)
+
+    def _append(self, ticket: Ticket, settings: Settings, files: Sequence[DataFile]) -> None:
+        sequence = self._topic_appends.get(settings.name, 0)
+        taken = append(self._client, settings, self._session.writer(ticket), sequence, files)
+        self._topic_appends[settings.name] = sequence + 1
+        offsets = self._offsets.setdefault(settings.name, {})
+        for partition, (start, end) in taken.items():
+            offsets[partition] = (offsets.get(partition, (start, end))[0], end)
+
+    def _send(self, ticket: Ticket, group: str, moves: Mapping[str, Move]) -> None:
+        sequence, writer = self._group_appends.get(group, 0), self._session.writer(ticket)
+        self._client.logs.consumer_group(group).update(
+            lambda view: plan_offsets(view.head, group, writer, sequence, moves, 0)
+        )
+        self._group_appends[group] = sequence + 1

@@ -1,0 +1,88 @@
+"""Whole transactions across topics, as of one moment."""
+
+import base64
+from datetime import datetime
+from typing import Any, Unpack
+
+import msgspec
+import pyarrow as pa
+
+from txstore.client.arguments import micros_of
+from txstore.client.client import Client
+from txstore.client.reading import Read, ReadOptions, contents_of, plan_state
+from txstore.errors import CorruptStoreError, InvalidStateError
+from txstore.protocol.appends import settings_of
+from txstore.protocol.machine import NEVER
+from txstore.protocol.planner import Contents, Cut
+from txstore.protocol.topic import PLAIN, Topic
+from txstore.storage.checkpoints import View
+from txstore.storage.envelope import seal, unseal
+
+
+class _Token(msgspec.Struct):
+    store_id: str
+    stamps: dict[str, int]
+
+
+class Snapshot:
+    """Shows each transaction whole or not at all, and gives the same records at every read."""
+
+    def __init__(self, client: Client, as_of: datetime | None, token: str | None) -> None:
+        self._client = client
+        self._states: dict[str, tuple[Topic, list[Contents]]] = {}
+        latest = NEVER - 1 if as_of is None else micros_of(as_of, "as_of")
+        given = None if token is None else self._decode(token)
+        # The state logs come first: any topic read later has the records of every commit in them.
+        journals = {group: view.head for group, view in client.journals().items()}
+        stamps = {group: journal.last_stamp_micros for group, journal in journals.items()}
+        stamps = {
+            group: min(stamp, latest, stamp if given is None else given.get(group, -1))
+            for group, stamp in (stamps | {PLAIN: latest}).items()
+        }
+        prepared = {
+            client.coordinator(group).writer(row): row.stamp_micros or 0
+            for group, journal in journals.items()
+            for row in journal.prepared_commits()
+        }
+        self._cut = Cut(stamps, prepared)
+
+    @property
+    def token(self) -> str:
+        """Text from which `store.snapshot(token=...)` gives another job the same transactions."""
+        sealed = seal(_Token(self._client.site.store_id, self._cut.stamps))
+        return base64.urlsafe_b64encode(sealed).decode()
+
+    def read(self, spark: Any, topic: str, **options: Unpack[ReadOptions]) -> Any:
+        """Return a topic as a Spark DataFrame."""
+        self._client.engine(spark)
+        return self._plan(topic, options).frame(spark)
+
+    def read_arrow(self, topic: str, **options: Unpack[ReadOptions]) -> pa.Table:
+        """Return a topic as an Arrow table, by partition and then by offset."""
+        return self._plan(topic, options).table()
+
+    def scan(self, topic: str, **options: Unpack[ReadOptions]) -> pa.RecordBatchReader:
+        """Return a topic as a stream of Arrow batches, in bounded memory."""
+        return self._plan(topic, options).batches()
+
+    def _plan(self, topic: str, options: ReadOptions) -> Read:
+        log = self._client.logs.topic(topic)
+
+        def load(view: View[Topic]) -> tuple[Topic, list[Contents]]:
+            indexes = range(settings_of(view.head, topic).partitions)
+            return view.head, [contents_of(log, view, index) for index in indexes]
+
+        # Plain records have no place in a cut, so only keeping the state makes a read repeatable.
+        state, held = self._states.get(topic) or self._states.setdefault(topic, log.read(load))
+        return plan_state(self._client, topic, state, lambda at, _: held[at], self._cut, options)
+
+    def _decode(self, token: str) -> dict[str, int]:
+        try:
+            given = unseal(base64.urlsafe_b64decode(token), _Token, "The token")
+        except (CorruptStoreError, ValueError, TypeError) as error:
+            raise InvalidStateError(
+                f"{token!r:.60} is not a snapshot's token. Pass all of snapshot.token, unchanged."
+            ) from error
+        if given.store_id != self._client.site.store_id:
+            raise InvalidStateError("The token is that of a snapshot of another store.")
+        return given.stamps

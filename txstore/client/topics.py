@@ -1,0 +1,94 @@
+"""Creating, altering and deleting topics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from txstore.client.client import Client
+from txstore.errors import SchemaError
+from txstore.protocol.admin import check_settings, has_column, plan_alter, plan_create
+from txstore.protocol.appends import settings_of
+from txstore.protocol.topic import Configured, Deleted, Settings, Topic
+from txstore.records.schema import KAFKA_SCHEMA, check_key, columns_from
+from txstore.storage.checkpoints import View
+from txstore.storage.runtime import parallel
+
+
+def create_topic(
+    client: Client,
+    name: str,
+    schema: object,
+    key: str | Sequence[str] | None,
+    options: dict[str, Any],
+    *,
+    exist_ok: bool,
+) -> None:
+    """Create a topic. With no schema it has Kafka's columns, and is keyed by `key`."""
+    log = client.logs.topic(name)
+    columns = columns_from(KAFKA_SCHEMA if schema is None else _arrow_schema(client, schema))
+    keys = (key,) if isinstance(key, str) else tuple(key or ())
+    keys = ("key",) if schema is None and key is None else keys
+    check_key(columns, keys)
+    wanted = check_settings(Settings(name, "", columns, key=keys, **options))
+    own_ids: list[str] = []
+
+    def decide(view: View[Topic]) -> list[Configured]:
+        # An id is never used twice, even if an attempt took effect and was deleted since.
+        own_ids.append(client.runtime.token())
+        return plan_create(view.head, replace(wanted, id=own_ids[-1]), own_ids, exist_ok=exist_ok)
+
+    log.update(decide)
+
+
+def alter_topic(client: Client, name: str, add_columns: object, options: dict[str, Any]) -> None:
+    """Add columns to a topic, or change its settings."""
+    log = client.logs.topic(name)
+    first = settings_of(log.refresh().head, name)
+    added = pa.schema([]) if add_columns is None else _arrow_schema(client, add_columns)
+    columns = columns_from(added, first.columns) if added else ()
+
+    def decide(view: View[Topic]) -> list[Configured]:
+        held = settings_of(view.head, name)
+        # An attempt that seemed to fail may have added them.
+        pairs = zip(added, columns, strict=True)
+        missing = [field for field, column in pairs if not has_column(held.columns, column)]
+        new = columns_from(pa.schema(missing), held.columns) if missing else ()
+        return plan_alter(held, replace(held, columns=held.columns + new, **options))
+
+    log.update(decide)
+
+
+def delete_topic(client: Client, name: str) -> None:
+    """Delete a topic. Its files go with a later vacuum."""
+    log = client.logs.topic(name)
+    doomed = settings_of(log.refresh().head, name).id
+
+    def decide(view: View[Topic]) -> list[Deleted]:
+        held = view.head.settings
+        if held is None or held.id != doomed:
+            return []
+        return [Deleted(doomed, held.partitions, client.runtime.now_micros())]
+
+    log.update(decide)
+
+
+def list_topics(client: Client) -> list[Settings]:
+    """Return the settings of every topic, by name."""
+    views = parallel(client.runtime, [log.refresh for log in client.logs.topics()])
+    held = [view.head.settings for view in views if view.head.settings]
+    return sorted(held, key=lambda settings: settings.name)
+
+
+def _arrow_schema(client: Client, schema: Any) -> pa.Schema:
+    first = schema[0] if isinstance(schema, list | tuple) and schema else schema
+    if engine := client.engine_for(first):
+        return engine.arrow_schema(schema)
+    try:
+        return pa.schema(schema)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise SchemaError(
+            f"{schema!r:.80} is no schema ({error}). Give a pyarrow schema, a list of its fields, "
+            "or a Spark StructType."
+        ) from error

@@ -1,0 +1,269 @@
+"""A transaction as its user holds it."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Literal, Self
+
+from txstore.client.commit_future import CommitFuture
+from txstore.client.cursor import Cursor
+from txstore.client.outbox import Outbox
+from txstore.client.publication import Publication, Receipt
+from txstore.client.session import Session
+from txstore.errors import (
+    InvalidStateError,
+    ProducerFencedError,
+    TransactionAbortedError,
+    TxStoreError,
+)
+from txstore.protocol.journal import Targets
+from txstore.protocol.names import check_name, check_text
+from txstore.protocol.offsets import Move
+from txstore.records.casts import Record
+
+_logger = logging.getLogger("txstore")
+
+_Phase = Literal["open", "publishing", "deciding", "committed", "aborted"]
+
+
+class Transaction:
+    """Records and consumer offsets that all commit, or none do.
+
+    As a context manager it commits on leaving, and aborts on an exception.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        publication: Publication,
+        outbox: Outbox,
+        cursors: Sequence[Cursor],
+        previous: "Transaction | None",
+        *,
+        already_committed: bool,
+    ) -> None:
+        self.already_committed = already_committed
+        """Whether its `once` key was committed before, in which case nothing is written."""
+        self.receipt: Receipt | None = None
+        self._session = session
+        self._publication = publication
+        self._outbox = outbox
+        self._cursors = cursors
+        self._previous = previous
+        self._moves: dict[str, dict[str, Move]] = {}
+        self._phase: _Phase = "open"
+        self._failure: BaseException | None = None
+        self._future: CommitFuture | None = None
+
+    def write(self, topic: str, data: object, *, partition: int | None = None) -> None:
+        """Stage a Spark or pandas DataFrame, Arrow data or a list of dicts."""
+        if self._takes_records():
+            self._outbox.write(topic, data, partition)
+
+    def send(self, topic: str, record: Record, *, partition: int | None = None) -> None:
+        """Stage one record."""
+        if self._takes_records():
+            self._outbox.send(topic, record, partition)
+
+    def delete(self, topic: str, keys: object) -> None:
+        """Stage tombstones for some keys of a compacted topic."""
+        if self._takes_records():
+            self._outbox.delete(topic, keys)
+
+    def send_offsets(
+        self, group: str, offsets: Mapping[str, tuple[int | str | None, int | str]]
+    ) -> None:
+        """Move inputs from outside the store on, each from its committed offset to a new one."""
+        check_name("consumer group", group)
+        moves = {check_name("source", name): _move(name, pair) for name, pair in offsets.items()}
+        if self._takes_records():
+            self._add_moves(group, moves)
+
+    def flush(self) -> None:
+        """Put what is staged into the partitions now, undecided."""
+        if self._takes_records():
+            with self._aborting_on_failure():
+                self._publish(is_last=False)
+
+    def commit(self) -> Receipt:
+        """Commit, and return once every marker is written. Repeating it is harmless."""
+        if self._future:
+            self._future.wait()
+            self._future.is_seen = True
+        if self._phase == "open":
+            self._close()
+        return self._commit()
+
+    def commit_async(self) -> "Future[Receipt]":
+        """Commit in the background. The next transaction fills meanwhile, and fails with it."""
+        if self._future is None:
+            if self._phase == "open":
+                self._close()
+            # At most one commit is under way, which bounds memory.
+            self._wait_for_previous()
+            self._future = CommitFuture(self._session.client.runtime, self._commit)
+        return self._future
+
+    def abort(self) -> None:
+        """Discard the transaction, and rewind its consumers. Repeating it is harmless."""
+        if self._future:
+            self._future.wait()
+        if self._phase == "committed":
+            raise InvalidStateError(f"{self._name()} has committed, so it cannot be aborted.")
+        if self._phase == "deciding":
+            self._session.check_usable()
+        if self._phase != "aborted":
+            self._abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is not None:
+            if self._phase == "open":
+                self._abort_quietly()
+        # One that failed must not end in silence just because its error was caught in the block.
+        elif self._future is None and (self._phase != "aborted" or self._failure):
+            self.commit()
+
+    def _register(self, targets: Targets) -> None:
+        with self._aborting_on_failure():
+            self._follow_previous()
+            self._publication.register(targets)
+
+    def _takes_records(self) -> bool:
+        if self._phase != "open":
+            raise self._ended()
+        return not self.already_committed
+
+    def _add_moves(self, group: str, moves: Mapping[str, Move]) -> None:
+        held = dict(self._moves.get(group, {}))
+        for source, (start, end) in moves.items():
+            first, reached = held.get(source, (start, start))
+            if reached != start:
+                raise InvalidStateError(
+                    f'This transaction already moves input "{source.removeprefix("_")}" of group '
+                    f'"{group}" to {reached!r}, so it cannot also move it from {start!r}.'
+                )
+            held[source] = (first, end)
+        if held:
+            self._moves[group] = held
+
+    def _close(self) -> None:
+        """Do the part of a commit that touches what the caller's thread goes on using."""
+        with self._aborting_on_failure():
+            if not self.already_committed:
+                for cursor in self._cursors:
+                    self._add_moves(cursor.group, cursor.claim())
+            self._outbox.seal()
+            self._phase = "publishing"
+
+    def _commit(self) -> Receipt:
+        if self._phase == "aborted":
+            raise self._ended()
+        if self._phase == "publishing":
+            with self._aborting_on_failure():
+                self._publish(is_last=True)
+            self._phase = "deciding"
+        if self.receipt is None:
+            with self._aborting_on_failure():
+                receipt = self._publication.decide()
+            if self.already_committed or receipt.already_committed:
+                self.already_committed = True
+                receipt = Receipt(receipt.transactional_id, already_committed=True)
+                self._rewind()
+            self.receipt, self._phase = receipt, "committed"
+        return self.receipt
+
+    def _publish(self, *, is_last: bool) -> None:
+        self._follow_previous()
+        if not self.already_committed:
+            moves, self._moves = self._moves, {}
+            self._publication.publish(self._outbox, moves, is_last=is_last)
+
+    def _wait_for_previous(self) -> None:
+        if self._previous and self._previous._future:
+            self._previous._future.wait()
+
+    def _follow_previous(self) -> None:
+        """Go on only if the transaction that this one was filled behind has committed."""
+        self._wait_for_previous()
+        previous, self._previous = self._previous, None
+        if previous and previous._future and previous._phase != "committed":
+            previous._future.is_seen = True
+            cause = previous._future.error
+            if isinstance(cause, ProducerFencedError):
+                raise ProducerFencedError(*cause.args)
+            raise TransactionAbortedError(
+                f"{self._name()} was aborted, because the one before it is not known to have "
+                f"committed: {cause}"
+            ) from cause
+
+    @contextmanager
+    def _aborting_on_failure(self) -> Iterator[None]:
+        try:
+            with self._session.noting_fences():
+                yield
+        except BaseException as error:
+            # Once the commit may have happened, nothing may be reported or done as if it had not.
+            ticket = self._publication.ticket
+            if ticket is None or self._session.undecided != ticket:
+                self._failure = error
+                self._abort_quietly()
+            raise
+
+    def _abort(self) -> None:
+        self._wait_for_previous()
+        self._phase, self._previous = "aborted", None
+        self._outbox = Outbox(self._session.client, 0)
+        self._rewind()
+        if self._publication.ticket:
+            self._session.abort_unfinished()
+
+    def _abort_quietly(self) -> None:
+        try:
+            self._abort()
+        except TxStoreError as error:
+            # It can never commit now, and its timeout or the next transaction will clear it.
+            _logger.info("%s could not write its abort: %s", self._name(), error)
+
+    def _rewind(self) -> None:
+        for cursor in self._cursors:
+            cursor.rewind()
+
+    def _ended(self) -> TxStoreError:
+        if isinstance(self._failure, ProducerFencedError):
+            return ProducerFencedError(*self._failure.args)
+        if self._failure:
+            error = TransactionAbortedError(f"{self._name()} was aborted: {self._failure}")
+            error.__cause__ = self._failure
+            return error
+        ended = self._phase if self._phase in ("committed", "aborted") else "begun to commit"
+        return InvalidStateError(f"{self._name()} has {ended}. Begin another.")
+
+    def _name(self) -> str:
+        ticket = self._publication.ticket
+        number = f"Transaction {ticket.number}" if ticket else "A transaction"
+        return f'{number} of producer "{self._session.transactional_id}"'
+
+
+def _move(source: str, pair: object) -> Move:
+    match pair:
+        case (int() | str() | None as start, int() | str() as end) if all(
+            _is_storable(offset) for offset in (start, end)
+        ):
+            return start, end
+    raise InvalidStateError(
+        f'The offsets of "{source}" are {pair!r:.80}. Give (start, end): each a 64-bit int or a '
+        "str, with the start that store.offsets() gave, or None if it gave none."
+    )
+
+
+def _is_storable(offset: int | str | None) -> bool:
+    if isinstance(offset, str):
+        check_text("source offset", offset, may_be_empty=True)
+    return not isinstance(offset, int) or (type(offset) is int and -(2**63) <= offset < 2**63)

@@ -1,0 +1,274 @@
+"""The front door."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from types import EllipsisType
+from typing import Any, Self, Unpack, overload
+
+import pyarrow as pa
+
+from txstore.client import inspection, topics
+from txstore.client.arguments import age_micros, check_seconds
+from txstore.client.client import Client
+from txstore.client.consumer import Consumer
+from txstore.client.cursor import settled_group
+from txstore.client.engine import Engine
+from txstore.client.plain_producer import PlainProducer
+from txstore.client.producer import Producer
+from txstore.client.reading import ReadOptions, plan_current
+from txstore.client.snapshot import Snapshot
+from txstore.errors import InvalidStateError, NotFoundError
+from txstore.protocol.appends import settings_of
+from txstore.protocol.names import check_text
+from txstore.protocol.offsets import Order, Position, Shown, parse_input
+from txstore.protocol.planner import Isolation
+from txstore.protocol.topic import Cleanup, Compression
+from txstore.protocol.transactions import Commit
+from txstore.records.schema import arrow_schema
+from txstore.storage.runtime import SystemRuntime
+from txstore.storage.site import Site, open_site
+from txstore.storage.urls import open_backend
+
+
+class Store:
+    """Topics, transactions and consumer groups in a folder or under an S3 prefix.
+
+    Threads may share a store. `storage_options` are s3fs's. `storage_timeout` is for how many
+    seconds a failing request is tried again. A `read_only` store never writes, not even to
+    finish a dead producer's transaction.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        create: bool = False,
+        read_only: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        storage_timeout: float = 30,
+    ) -> None:
+        timeout = check_seconds(storage_timeout, "storage_timeout")
+        site = Site(open_backend(url, storage_options), SystemRuntime(), read_only, timeout)
+        self._client = Client(open_site(site, create=create), _engine_for)
+
+    @classmethod
+    def _at(cls, site: Site) -> Self:
+        """Return the store at an opened site, which may have a simulated clock and back end."""
+        store = cls.__new__(cls)
+        store._client = Client(site, _engine_for)
+        return store
+
+    def __reduce__(self) -> tuple[Any, tuple[Site]]:
+        return self._at, (self._client.site,)
+
+    def __repr__(self) -> str:
+        return f"Store({self.url!r})"
+
+    @property
+    def url(self) -> str:
+        """Where the store is."""
+        return self._client.site.backend.url
+
+    def create_topic(
+        self,
+        name: str,
+        schema: Any = None,
+        *,
+        partitions: int = 1,
+        key: str | Sequence[str] | None = None,
+        cleanup: Cleanup = "delete",
+        compression: Compression = "snappy",
+        retention: timedelta | None = None,
+        retention_bytes: int | None = None,
+        compaction_lag: timedelta = timedelta(0),
+        tombstone_retention: timedelta = timedelta(days=1),
+        exist_ok: bool = False,
+    ) -> None:
+        """Create a topic from an Arrow or Spark schema, or else with Kafka's columns."""
+        options = _settings(
+            {
+                "retention": retention,
+                "compaction_lag": compaction_lag,
+                "tombstone_retention": tombstone_retention,
+            },
+            partitions=partitions,
+            cleanup=cleanup,
+            compression=compression,
+            retention_bytes=retention_bytes,
+        )
+        topics.create_topic(self._client, name, schema, key, options, exist_ok=exist_ok)
+
+    def alter_topic(
+        self,
+        name: str,
+        *,
+        add_columns: Any = None,
+        partitions: int | EllipsisType = ...,
+        compression: Compression | EllipsisType = ...,
+        retention: timedelta | EllipsisType | None = ...,
+        retention_bytes: int | EllipsisType | None = ...,
+        compaction_lag: timedelta | EllipsisType = ...,
+        tombstone_retention: timedelta | EllipsisType = ...,
+    ) -> None:
+        """Add nullable columns or partitions, or change settings. No retention means for ever."""
+        options = _settings(
+            {
+                "retention": retention,
+                "compaction_lag": compaction_lag,
+                "tombstone_retention": tombstone_retention,
+            },
+            partitions=partitions,
+            compression=compression,
+            retention_bytes=retention_bytes,
+        )
+        topics.alter_topic(self._client, name, add_columns, options)
+
+    def delete_topic(self, name: str) -> None:
+        """Delete a topic. Its files go with a later vacuum."""
+        topics.delete_topic(self._client, name)
+
+    def topics(self) -> list[str]:
+        """Return the topics' names."""
+        return [settings.name for settings in topics.list_topics(self._client)]
+
+    def schema(self, topic: str) -> pa.Schema:
+        """Return a topic's columns."""
+        return arrow_schema(
+            settings_of(self._client.logs.topic(topic).refresh().head, topic).columns
+        )
+
+    @overload
+    def producer(self, transactional_id: None = None) -> PlainProducer: ...
+
+    @overload
+    def producer(
+        self,
+        transactional_id: str,
+        *,
+        transaction_timeout: float = 60,
+        transaction_group: str | None = None,
+    ) -> Producer: ...
+
+    def producer(
+        self,
+        transactional_id: str | None = None,
+        *,
+        transaction_timeout: float = 60,
+        transaction_group: str | None = None,
+    ) -> Producer | PlainProducer:
+        """Start a producer, which fences any earlier one with its id. With no id it is plain."""
+        if transactional_id is not None:
+            return Producer(self._client, transactional_id, transaction_group, transaction_timeout)
+        if transaction_group is not None:
+            raise InvalidStateError("Only a producer with an id has a transaction group.")
+        return PlainProducer(self._client)
+
+    def consumer(
+        self,
+        topic: str,
+        group: str,
+        *,
+        order: Order = "offset",
+        partitions: Iterable[int] | None = None,
+        worker: tuple[int, int] | None = None,
+    ) -> Consumer:
+        """Return a consumer at its group's position. `worker=(i, n)` takes every nth partition."""
+        return Consumer(self._client, topic, group, order, partitions, worker)
+
+    def offsets(self, group: str) -> dict[str | tuple[str, int], Shown | str]:
+        """Return a consumer group's offsets, by outside source or by (topic, partition)."""
+        committed = settled_group(self._client, group, None)[0].committed
+        return {
+            parse_input(source): offset.shown if isinstance(offset, Position) else offset
+            for source, offset in committed.items()
+        }
+
+    def committed(self, transactional_id: str, *, once: str) -> bool:
+        """Whether an id has committed a `once` key. Asking fences nobody."""
+        key = Commit(0, once=check_text("once key", once))
+        if (group := self._client.group_of(transactional_id)) is None:
+            return False
+        coordinator = self._client.coordinator(group)
+        return coordinator.log.read(lambda view: coordinator.is_repeat(view, transactional_id, key))
+
+    def snapshot(self, *, as_of: datetime | None = None, token: str | None = None) -> Snapshot:
+        """Return whole transactions across topics: now, at an earlier time, or by a token."""
+        return Snapshot(self._client, as_of, token)
+
+    def read(
+        self,
+        spark: Any,
+        topic: str,
+        *,
+        isolation: Isolation = "read_committed",
+        **options: Unpack[ReadOptions],
+    ) -> Any:
+        """Return a topic as a Spark DataFrame."""
+        self._client.engine(spark)
+        return plan_current(self._client, topic, isolation, options).frame(spark)
+
+    def read_arrow(
+        self, topic: str, *, isolation: Isolation = "read_committed", **options: Unpack[ReadOptions]
+    ) -> pa.Table:
+        """Return a topic as an Arrow table, by partition and then by offset."""
+        return plan_current(self._client, topic, isolation, options).table()
+
+    def scan(
+        self, topic: str, *, isolation: Isolation = "read_committed", **options: Unpack[ReadOptions]
+    ) -> pa.RecordBatchReader:
+        """Return a topic as a stream of Arrow batches, in bounded memory."""
+        return plan_current(self._client, topic, isolation, options).batches()
+
+    def describe(self, topic: str) -> pa.Table:
+        """Return each partition's offsets, and how many committed records and files it has."""
+        return inspection.describe(self._client, topic)
+
+    def transactions(self) -> pa.Table:
+        """Return each transactional id's current state."""
+        return inspection.transactions(self._client)
+
+    def history(self) -> pa.Table:
+        """Return the whole journal: a row for each transition of each transaction."""
+        return inspection.history(self._client)
+
+    def transaction_log(self, spark: Any) -> Any:
+        """Return the whole journal as a Spark DataFrame, read by delta-spark."""
+        engine = self._client.engine(spark)
+        self._client.complete_deferred()
+        folders = [
+            self._client.logs.journal(group).layout.folder for group in self._client.journals()
+        ]
+        return engine.read_journals(spark, self._client.site, folders)
+
+    def recover(self) -> pa.Table:
+        """Finish what is prepared, and abort what has timed out. Return those transactions."""
+        return inspection.recover(self._client)
+
+    def fence(self, transactional_id: str) -> None:
+        """Abort an id's open transaction, and stop its producer from committing any more."""
+        self._client.site.check_writable()
+        if (group := self._client.group_of(transactional_id)) is None:
+            raise NotFoundError(
+                f'No producer "{transactional_id}" has used this store. Check store.transactions().'
+            )
+        self._client.coordinator(group).start(transactional_id)
+
+
+def _settings(ages: Mapping[str, object], **others: object) -> dict[str, object]:
+    """Return the topic settings that were given, as the log holds them."""
+    micros = {
+        f"{name}_micros": None if (name, age) == ("retention", None) else age_micros(age, name)
+        for name, age in ages.items()
+        if age is not ...
+    }
+    return {**micros, **{name: value for name, value in others.items() if value is not ...}}
+
+
+def _engine_for(value: object) -> Engine | None:
+    """Return the Spark engine for one of PySpark's objects. Only then is PySpark imported."""
+    if not any(kind.__module__.startswith("pyspark.") for kind in type(value).__mro__):
+        return None
+    from txstore.spark.engine import SparkEngine
+
+    return SparkEngine()
