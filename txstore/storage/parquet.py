@@ -1,4 +1,4 @@
-"""Parquet files that carry their own name and page checksums, so that damage is noticed."""
+"""Parquet files that carry their own name and checksums, so that damage is noticed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,9 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from txstore.storage import checksums
 from txstore.storage.envelope import damaged
+from txstore.storage.streams import output_stream
 
 ROW_GROUP_BYTES = 16 * 2**20
 _NAME_KEY = "txstore.name"
@@ -17,15 +19,14 @@ def parquet_writer(
     sink: pa.NativeFile, schema: pa.Schema, name: str, compression: str
 ) -> Iterator[pq.ParquetWriter]:
     """Write a Parquet file that is to be stored under this name."""
-    with pq.ParquetWriter(
-        sink,
-        schema,
-        compression=compression,
-        write_statistics=[field.name for field in schema if _is_ordered(field.type)],
-        write_page_checksum=True,
-    ) as writer:
+    signer = checksums.Signer(sink.write)
+    with (
+        output_stream(signer.write) as stream,
+        _unsigned_writer(stream, schema, name, compression) as writer,
+    ):
         yield writer
-        writer.add_key_value_metadata({_NAME_KEY: name})
+        signer.expect_footer()
+    signer.finish()
 
 
 def rows_within(table: pa.Table, limit_bytes: int) -> int:
@@ -36,9 +37,11 @@ def rows_within(table: pa.Table, limit_bytes: int) -> int:
 def encode_parquet(table: pa.Table, name: str, compression: str) -> memoryview:
     """Return a whole file."""
     sink = pa.BufferOutputStream()
-    with parquet_writer(sink, table.schema, name, compression) as writer:
+    with _unsigned_writer(sink, table.schema, name, compression) as writer:
         writer.write_table(table, min(rows_within(table, ROW_GROUP_BYTES), 2**20))
-    return memoryview(sink.getvalue())
+    data = memoryview(sink.getvalue()).cast("B")
+    checksums.sign(data)
+    return data
 
 
 @contextmanager
@@ -46,7 +49,7 @@ def parquet_reader(source: pa.NativeFile, name: str, where: str) -> Iterator[pq.
     """Read a file. Whatever is wrong with its bytes is reported as damage to it."""
     try:
         with source:
-            file = pq.ParquetFile(source, page_checksum_verification=True)
+            file = pq.ParquetFile(checksums.checked(source, where), page_checksum_verification=True)
             if (file.metadata.metadata or {}).get(_NAME_KEY.encode()) != name.encode():
                 raise damaged(where, "it is not the file that was written under this name")
             yield file
@@ -60,6 +63,21 @@ def decode_parquet(data: bytes, name: str, where: str) -> pa.Table:
     """Return the rows of a whole file."""
     with parquet_reader(pa.BufferReader(data), name, where) as file:
         return file.read(use_threads=False)
+
+
+@contextmanager
+def _unsigned_writer(
+    sink: pa.NativeFile, schema: pa.Schema, name: str, compression: str
+) -> Iterator[pq.ParquetWriter]:
+    with pq.ParquetWriter(
+        sink,
+        schema,
+        compression=compression,
+        write_statistics=[field.name for field in schema if _is_ordered(field.type)],
+        write_page_checksum=True,
+    ) as writer:
+        yield writer
+        writer.add_key_value_metadata({_NAME_KEY: name, checksums.KEY: checksums.BLANK})
 
 
 def _is_ordered(kind: pa.DataType) -> bool:

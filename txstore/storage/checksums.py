@@ -1,0 +1,92 @@
+"""Checksums over every byte of a Parquet file, kept in its own footer.
+
+Parquet's page checksums leave out the footer and the page headers, where one wrong bit can
+rename a column or change how it is decoded.
+"""
+
+import zlib
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from txstore.storage.envelope import damaged
+
+KEY = "txstore.crc32"
+BLANK = "0" * 16
+"""Stands for two checksums in hexadecimal: of all before the footer, and of the footer."""
+
+WHOLE_FILE_BYTES = 8 * 2**20
+"""A larger file is read in parts, so only its footer and its pages are checked."""
+
+_TRAILER_BYTES = 8  # The footer's length, and "PAR1".
+_DIGITS_AFTER_KEY = len(KEY) + 2  # Past Thrift's field header and the value's length.
+
+
+class Signer:
+    """Passes a file's bytes on, and holds its end back to fill the checksums in."""
+
+    def __init__(self, consume: Callable[[memoryview], object]) -> None:
+        self._consume = consume
+        self._crc32 = 0
+        self._end: bytearray | None = None
+
+    def write(self, data: memoryview) -> None:
+        """Take the next bytes."""
+        if self._end is None:
+            self._crc32 = zlib.crc32(data, self._crc32)
+            self._consume(data)
+        else:
+            self._end += data
+
+    def expect_footer(self) -> None:
+        """Hold back all that follows."""
+        self._end = bytearray()
+
+    def finish(self) -> None:
+        """Pass the end on, signed."""
+        end = memoryview(self._end or bytearray())
+        sign(end, self._crc32)
+        self._consume(end)
+
+
+def sign(end: memoryview, earlier_crc32: int = 0) -> None:
+    """Fill the checksums in, given a file's end and the checksum of the bytes before that."""
+    start = len(end) - _footer_bytes(end)
+    footer = bytes(end[start:])
+    at = _digits_at(footer)
+    if footer[at : at + len(BLANK)] != BLANK.encode():
+        raise RuntimeError("Arrow wrote a Parquet footer with no room for its checksums.")
+    body = b"%08x" % zlib.crc32(end[:start], earlier_crc32)
+    own = _footer_crc32(footer[:at] + body + footer[at + len(body) :], at)
+    end[start + at : start + at + len(BLANK)] = body + own
+
+
+def checked(source: pa.NativeFile, where: str) -> pa.NativeFile:
+    """Return a file to read in the place of `source`, if its checksums match."""
+    size = source.size()
+    if size < _TRAILER_BYTES:
+        raise damaged(where, f"it has only {size} bytes")
+    if is_whole := size <= WHOLE_FILE_BYTES:
+        source = pa.BufferReader(data := source.read_buffer())
+    start = size - _footer_bytes(source.read_at(_TRAILER_BYTES, size - _TRAILER_BYTES))
+    footer = source.read_at(size - start, start) if start >= 0 else b""
+    at = _digits_at(footer)
+    if footer[at + 8 : at + 16] != _footer_crc32(footer, at):
+        raise damaged(where, "its footer is cut short, or its checksum does not match")
+    if is_whole and footer[at : at + 8] != b"%08x" % zlib.crc32(data[:start]):
+        raise damaged(where, "its checksum does not match")
+    return source
+
+
+def _footer_bytes(end: bytes | memoryview) -> int:
+    return int.from_bytes(end[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+
+
+def _digits_at(footer: bytes) -> int:
+    # Column names and statistics, which may hold any text, all come earlier.
+    return footer.rfind(KEY.encode()) + _DIGITS_AFTER_KEY
+
+
+def _footer_crc32(footer: bytes, digits_at: int) -> bytes:
+    """Return the checksum of a footer, less the digits that hold that checksum."""
+    return b"%08x" % zlib.crc32(footer[digits_at + 16 :], zlib.crc32(footer[: digits_at + 8]))
