@@ -1,8 +1,9 @@
 """One process's connection to a store: its logs, its coordinators, and who it may unblock."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -18,6 +19,7 @@ from txstore.protocol.topic import Topic
 from txstore.protocol.transactions import time_of
 from txstore.storage.checkpoints import View
 from txstore.storage.envelope import damaged, seal, unseal
+from txstore.storage.log import Log
 from txstore.storage.runtime import parallel
 from txstore.storage.site import Site
 
@@ -27,6 +29,7 @@ _logger = logging.getLogger("txstore")
 
 
 class _Binding(msgspec.Struct):
+    store_id: str
     transactional_id: str
     transaction_group: str
 
@@ -72,14 +75,16 @@ class Client:
     def group_of(self, transactional_id: str) -> str | None:
         """Return the transaction group of an id, if it has ever been used."""
         key = _binding_key(transactional_id)
-        data = self.site.get(key)
+        data = self._binding(key, transactional_id)
         return None if data is None else self._bound_group(key, data, transactional_id)
 
     def bind(self, transactional_id: str, group: str | None) -> Coordinator:
         """Return an id's coordinator. Its first use fixes the group, or fencing would leak."""
         key = _binding_key(transactional_id)
         wanted = DEFAULT_GROUP if group is None else check_name("transaction group", group)
-        data = self.site.get(key) or self.site.claim(key, seal(_Binding(transactional_id, wanted)))
+        if (data := self._binding(key, transactional_id)) is None:
+            binding = _Binding(self.site.store_id, transactional_id, wanted)
+            data = self.site.claim(key, seal(binding))
         bound = self._bound_group(key, data or b"", transactional_id)
         self.site.make_durable("ids")
         if group not in (None, bound):
@@ -95,8 +100,19 @@ class Client:
         view = log.refresh()
         if writers := open_writers(view.head):
             self.release(writers)
-            return log.refresh()
+            return self.refresh_released(topic, writers)
         return view
+
+    def refresh_released(self, topic: str, writers: Iterable[Writer]) -> View[Topic]:
+        """Return a topic's fresh state, once `release` has been given its open transactions."""
+        log, journals = self.logs.topic(topic), self.known_journals(writers)
+        view = log.refresh()
+        check_markers(self.site, log, view.number, open_writers(view.head), journals)
+        return view
+
+    def known_journals(self, writers: Iterable[Writer]) -> dict[str, Journal]:
+        """Return the last state seen of some transactions' groups."""
+        return {each.group: self.logs.journal(each.group).known().head for each in writers}
 
     def release(self, writers: Iterable[Writer]) -> int:
         """Finish those of some transactions that are prepared or overdue.
@@ -140,8 +156,20 @@ class Client:
                 f"{time_of(row.deadline_micros or 0):%Y-%m-%dT%H:%M:%SZ}",
             )
 
+    def _binding(self, key: str, transactional_id: str) -> bytes | None:
+        """Return an id's file. One that is lost must not pass for an id that was never used."""
+        if (data := self.site.get(key)) is not None:
+            return data
+        if not any(transactional_id in view.head.ids for view in self.journals().values()):
+            return None
+        # The file is written before the id's first row, perhaps just now.
+        if (data := self.site.get(key)) is None:
+            raise damaged(self.site.locate(key), "it is missing, though its id has been used")
+        return data
+
     def _bound_group(self, key: str, data: bytes, transactional_id: str) -> str:
         binding = unseal(data, _Binding, self.site.locate(key))
+        self.site.check_own(key, binding.store_id)
         if binding.transactional_id != transactional_id:
             raise damaged(self.site.locate(key), f'it is that of "{binding.transactional_id}"')
         return binding.transaction_group
@@ -150,6 +178,31 @@ class Client:
 def open_writers(topic: Topic) -> list[Writer]:
     """Return the transactions that have records in a topic and no marker yet."""
     return list(dict.fromkeys(taken.writer for each in topic.partitions for taken in each.open))
+
+
+def check_markers(
+    site: Site,
+    log: Log[Any, Any],
+    last_number: int,
+    unmarked: Iterable[Writer],
+    journals: Mapping[str, Journal],
+) -> None:
+    """Notice that a log has lost its end, if it lacks a marker that was recorded as written.
+
+    The journals must have been read before the log. Unnoticed, the loss would hide a committed
+    transaction's records, and hold readers back for ever.
+    """
+    for writer in unmarked:
+        journal = journals.get(writer.group) or Journal()
+        if (known := journal.ids.get(writer.transactional_id or "")) is None:
+            continue
+        is_complete = known.row.state != "Ongoing" and not known.row.is_prepared
+        if writer.number < known.row.number + is_complete:
+            raise damaged(
+                site.locate(log.layout.entry_key(last_number + 1)),
+                f"it is missing, for the log lacks the marker that transaction {writer.number} "
+                f'of "{writer.transactional_id}" wrote',
+            )
 
 
 def _binding_key(transactional_id: str) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 
-from txstore.client.client import Client
+from txstore.client.client import Client, check_markers
 from txstore.client.plain_producer import fresh_writer
 from txstore.errors import CommitUnknownError, StorageError, TransactionAbortedError
 from txstore.protocol.offsets import (
@@ -35,12 +35,12 @@ def settled_group(
     writers = list(dict.fromkeys(pending.writer for pending in held))
     while writers:
         client.release(writers)
-        journals = {each.group: client.logs.journal(each.group).known().head for each in writers}
-        group, now = log.refresh().head, client.runtime.now_micros()
-        waiting = []
-        for writer in writers:
-            if group.producers.is_closed(writer):
-                continue
+        journals = client.known_journals(writers)
+        view, now = log.refresh(), client.runtime.now_micros()
+        group, waiting = view.head, []
+        unmarked = [writer for writer in writers if not group.producers.is_closed(writer)]
+        check_markers(client.site, log, view.number, unmarked, journals)
+        for writer in unmarked:
             row = journals[writer.group].ids[writer.transactional_id or ""].row
             # A client that cannot write the marker can still tell what it will say.
             if row.number == writer.number and row.is_prepared:

@@ -65,7 +65,7 @@ class Feed:
             return view
         left_seconds = (self._client.release(writers) - runtime.now_micros()) / 1e6
         self._release_at = runtime.monotonic() + min(left_seconds, RELEASE_SECONDS)
-        return self.log.refresh()
+        return self._client.refresh_released(self._topic, writers)
 
     def locate(self, view: View[Topic], index: int, where: Where) -> Position:
         """Return the position at an end of a partition, before an offset, or at a time."""

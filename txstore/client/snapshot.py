@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from txstore.client.arguments import micros_of
-from txstore.client.client import Client
+from txstore.client.client import Client, check_markers, open_writers
 from txstore.client.reading import Read, ReadOptions, contents_of, plan_state
 from txstore.errors import CorruptStoreError, InvalidStateError
 from txstore.protocol.appends import settings_of
@@ -45,6 +45,7 @@ class Snapshot:
             for row in journal.prepared_commits()
         }
         self._cut = Cut(stamps, prepared)
+        self._journals = journals
 
     @property
     def token(self) -> str:
@@ -70,6 +71,8 @@ class Snapshot:
 
         def load(view: View[Topic]) -> tuple[Topic, list[Contents]]:
             indexes = range(settings_of(view.head, topic).partitions)
+            unmarked = open_writers(view.head)
+            check_markers(self._client.site, log, view.number, unmarked, self._journals)
             return view.head, [contents_of(log, view, index) for index in indexes]
 
         # Plain records have no place in a cut, so only keeping the state makes a read repeatable.

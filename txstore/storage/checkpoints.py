@@ -67,6 +67,7 @@ class Checkpoints(Generic[H]):
             return None
         where = self._site.locate(key)
         found: _Checkpoint[H] = unseal(data, self._kind, where)
+        self._site.check_own(key, found.log.partition("/")[0])
         if found.log != self.identity or number not in (None, found.number):
             raise damaged(where, f"it is checkpoint {found.number} of {found.log}")
         found.features.check(where, writing=False)

@@ -4,6 +4,7 @@ Each commit repeats its entry in `commitInfo`, so txstore follows the table with
 commit, while any Delta reader sees an ordinary table of the same rows.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +53,10 @@ _DELTA_TYPES = {
 PROTOCOL = {"minReaderVersion": 1, "minWriterVersion": 7, "writerFeatures": ["txstore"]}
 
 
-class _CommitInfo(msgspec.Struct):
+class _CommitInfo(msgspec.Struct, rename="camel"):
     txstore: msgspec.Raw
+    txstore_actions_crc32: int
+    """Of the lines that follow, which only other engines read."""
 
 
 class _FirstLine(msgspec.Struct, rename="camel"):
@@ -69,20 +72,23 @@ class DeltaLayout(Layout):
         return f"{self.folder}/_delta_log"
 
     def encode(self, entry: Entry[Any]) -> bytes:
+        actions = msgspec.json.Encoder().encode_lines(_actions(entry))
         info = {
             "timestamp": entry.at_micros // 1000,
             "operation": _operation(entry.actions),
             "operationParameters": {},
             "engineInfo": "txstore",
             "txstore": msgspec.Raw(seal(entry)),
+            "txstoreActionsCrc32": zlib.crc32(actions),
         }
-        return msgspec.json.Encoder().encode_lines([{"commitInfo": info}, *_actions(entry)])
+        return msgspec.json.encode({"commitInfo": info}) + b"\n" + actions
 
     def decode(self, data: bytes, kind: type[Entry[A]], where: str) -> Entry[A]:
-        first = decode(data.partition(b"\n")[0], _FirstLine, where)
-        entry = unseal(bytes(first.commit_info.txstore), kind, where)
-        if data.count(b"\n") != 1 + sum(1 for _ in _actions(entry)):
-            raise damaged(where, "its Delta actions are cut short or added to")
+        line, _, actions = data.partition(b"\n")
+        info = decode(line, _FirstLine, where).commit_info
+        entry = unseal(bytes(info.txstore), kind, where)
+        if zlib.crc32(actions) != info.txstore_actions_crc32:
+            raise damaged(where, "the checksum of its Delta actions does not match")
         return entry
 
 

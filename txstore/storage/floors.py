@@ -14,6 +14,8 @@ from txstore.storage.site import Site
 
 
 class _FloorFile(msgspec.Struct, frozen=True):
+    store_id: str
+    number: int
     floors: dict[str, int]
 
 
@@ -46,18 +48,30 @@ class Floors:
             if raised == floors:
                 self._site.make_durable("_floors")
                 return floors
-            self._site.claim(floor_key(number + 1), seal(_FloorFile(raised)))
+            file = _FloorFile(self._site.store_id, number + 1, raised)
+            self._site.claim(floor_key(file.number), seal(file))
+
+    def read(self, number: int) -> dict[str, int] | None:
+        """Return the floors in one file, or None if there is no such file."""
+        key = floor_key(number)
+        if (data := self._site.get(key)) is None:
+            return None
+        file = unseal(data, _FloorFile, self._site.locate(key))
+        self._site.check_own(key, file.store_id)
+        if file.number != number:
+            raise damaged(self._site.locate(key), f"it is floor file {file.number}")
+        return file.floors
 
     def _refresh(self) -> tuple[int, dict[str, int]]:
         # Normally one request, which finds nothing. Doubling keeps years of files cheap to pass.
         number, floors = self._newest
         stride = 1
         while True:
-            key = floor_key(number + stride)
-            if (data := self._site.get(key)) is not None:
-                found = unseal(data, _FloorFile, self._site.locate(key)).floors
+            if (found := self.read(number + stride)) is not None:
                 if any(found.get(log, 0) < floor for log, floor in floors.items()):
-                    raise damaged(self._site.locate(key), "it lowers a floor")
+                    raise damaged(
+                        self._site.locate(floor_key(number + stride)), "it lowers a floor"
+                    )
                 number, floors, stride = number + stride, found, stride * 2
             elif stride > 1:
                 stride = 1

@@ -130,6 +130,7 @@ class Log(Generic[H, A]):
         """Return the entry in a file, if it is the one that belongs under this number."""
         where = self._where(number)
         entry: Entry[A] = self.layout.decode(data, self._entry_type, where)
+        self._site.check_own(self.layout.entry_key(number), entry.log.partition("/")[0])
         if (entry.log, entry.number) != (self.checkpoints.identity, number):
             raise damaged(where, f"it is entry {entry.number} of {entry.log}")
         if entry.features:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from txstore.errors import InvalidStateError, NotFoundError, StorageError
 from txstore.protocol.names import file_name
 from txstore.storage.backend import Backend, Stored, TransientStorageError
-from txstore.storage.envelope import Features, seal, unseal
+from txstore.storage.envelope import Features, damaged, seal, unseal
 from txstore.storage.runtime import Runtime
 
 T = TypeVar("T")
@@ -100,6 +100,15 @@ class Site:
         """Return an object's path or URL."""
         return f"{self.backend.url}/{key}"
 
+    def check_own(self, key: str, store_id: str) -> None:
+        """Refuse a file that says it was written for another store."""
+        if store_id != self.store_id:
+            raise damaged(
+                self.locate(key),
+                f"it is from store {store_id}, while {self.locate(MARKER_KEY)} is from store "
+                f"{self.store_id}, so one of the two was copied here",
+            )
+
     def check_writable(self) -> None:
         """Refuse to change a store that was opened only to be read."""
         if self.read_only:
@@ -130,6 +139,9 @@ class _Marker(msgspec.Struct):
 def open_site(site: Site, *, create: bool) -> Site:
     """Return the site with its store's identity, creating the store if asked to."""
     data = site.get(MARKER_KEY)
+    # A new identity would disown every file. It is asked for again, as it may have just been made.
+    if data is None and _has_logs(site) and (data := site.get(MARKER_KEY)) is None:
+        raise damaged(site.locate(MARKER_KEY), "it is missing, though the store has logs")
     if data is None and create:
         _prove_put_if_absent(site)
         data = site.claim(MARKER_KEY, seal(_Marker(site.runtime.token(), Features())))
@@ -141,6 +153,12 @@ def open_site(site: Site, *, create: bool) -> Site:
     marker = unseal(data, _Marker, site.locate(MARKER_KEY))
     marker.features.check(site.backend.url, writing=not site.read_only)
     return replace(site, store_id=marker.store_id)
+
+
+def _has_logs(site: Site) -> bool:
+    return site.get(FIRST_FLOOR_KEY) is not None and any(
+        site.folders(parent) for parent in ("topics", "transactions", "groups")
+    )
 
 
 def _prove_put_if_absent(site: Site) -> None:
