@@ -1,8 +1,9 @@
 """Whole transactions across topics, as of one moment."""
 
 import base64
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow as pa
 from txstore.client.arguments import micros_of
 from txstore.client.client import Client, check_markers, open_writers
 from txstore.client.reading import Read, ReadOptions, contents_of, plan_state
+from txstore.client.topics import list_topics
 from txstore.errors import CorruptStoreError, InvalidStateError
 from txstore.protocol.appends import settings_of
 from txstore.protocol.machine import NEVER
@@ -17,6 +19,9 @@ from txstore.protocol.planner import Contents, Cut
 from txstore.protocol.topic import PLAIN, Topic
 from txstore.storage.checkpoints import View
 from txstore.storage.envelope import seal, unseal
+
+if TYPE_CHECKING:
+    from pyarrow.dataset import Dataset
 
 
 class _Token(msgspec.Struct):
@@ -65,6 +70,27 @@ class Snapshot:
     def scan(self, topic: str, **options: Unpack[ReadOptions]) -> pa.RecordBatchReader:
         """Return a topic as a stream of Arrow batches, in bounded memory."""
         return self._plan(topic, options).batches()
+
+    def dataset(self, topic: str, **options: Unpack[ReadOptions]) -> "Dataset":
+        """Return a topic as a pyarrow dataset, which DuckDB and Polars can query repeatedly."""
+        # Importing pyarrow.dataset would add half again to the start of every program.
+        from txstore.client.dataset import dataset_of
+
+        return dataset_of(self._plan(topic, options))
+
+    def create_views(
+        self, spark: Any, topics: Iterable[str] | None = None, **options: Unpack[ReadOptions]
+    ) -> list[str]:
+        """Give Spark SQL a temporary view of every topic, or of some. Return their SQL names."""
+        self._client.engine(spark)
+        if topics is None:
+            topics = [settings.name for settings in list_topics(self._client)]
+        chosen = [topics] if isinstance(topics, str) else topics
+        # All are planned first, so that a refusal does not leave views of two snapshots.
+        frames = {f"`{topic}`": self.read(spark, topic, **options) for topic in chosen}
+        for name, frame in frames.items():
+            frame.createOrReplaceTempView(name)
+        return list(frames)
 
     def _plan(self, topic: str, options: ReadOptions) -> Read:
         log = self._client.logs.topic(topic)

@@ -29,7 +29,6 @@ from txstore.records.murmur import murmur2
 _BLOCK_ROWS = 32_768
 # Taking rows joins a column's chunks, which 32-bit offsets limit to 2 GiB.
 _TAKE_BYTES = 1 << 30
-_NOTHING = pa.scalar(b"", pa.large_binary())
 
 
 def partitions_of(table: pa.Table, key: Sequence[str], count: int) -> NDArray[np.int32]:
@@ -109,9 +108,12 @@ def _encode_composite(parts: list[pa.ChunkedArray]) -> pa.LargeBinaryArray:
         lengths = pc.binary_length(encoded)
         if part.null_count:
             nulls = _one_array(part.is_null())
-            encoded, lengths = pc.if_else(nulls, _NOTHING, encoded), pc.if_else(nulls, -1, lengths)
+            encoded, lengths = (
+                pc.if_else(nulls, _nothing(), encoded),
+                pc.if_else(nulls, -1, lengths),
+            )
         pieces += [_fixed_width(lengths.to_numpy().astype(">i4"), 4), encoded]
-    return pc.binary_join_element_wise(*pieces, _NOTHING)
+    return pc.binary_join_element_wise(*pieces, _nothing())
 
 
 def _fixed_width(values: NDArray[np.integer], width: int) -> pa.LargeBinaryArray:
@@ -122,3 +124,8 @@ def _fixed_width(values: NDArray[np.integer], width: int) -> pa.LargeBinaryArray
 
 def _one_array(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _nothing() -> pa.Scalar:
+    # Not a constant: Arrow imports pandas at its first scalar, which doubles txstore's import time.
+    return pa.scalar(b"", pa.large_binary())
