@@ -1,9 +1,10 @@
 """Carrying out a read plan with Arrow."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,7 @@ from txstore.storage.staging import TOMBSTONE
 PARTITION = "_partition"
 POSITION_COLUMNS = (PARTITION, OFFSET)
 METADATA_COLUMNS = (*POSITION_COLUMNS, "_transactional_id", "_transaction_number", "_committed_at")
-READ_AHEAD_BYTES = 32 * 2**20
+READ_AHEAD_BYTES = 64 * 2**20
 READ_AHEAD_FILES = 16
 
 _OWN_SCHEMA = pa.schema([(PARTITION, pa.int32()), OFFSET_FIELD, TOMBSTONE_FIELD, *ORIGIN_SCHEMA])
@@ -66,22 +67,25 @@ class Query:
 
 
 def scan(site: Site, plan: Plan, query: Query) -> Iterator[pa.Table]:
-    """Yield a plan's records in its order, reading a bounded number of files ahead."""
-    ahead: deque[tuple[int, Task[list[pa.Table]]]] = deque()
-    for each in plan.scans:
-        read = partial(scan_file, site, plan.window, each, query)
-        size = each.file.size
-        while ahead and (
-            len(ahead) >= READ_AHEAD_FILES
-            or size + sum(held for held, _ in ahead) > READ_AHEAD_BYTES
-        ):
-            yield from ahead.popleft()[1].result()
-        if len(plan.scans) == 1 or size > READ_AHEAD_BYTES:
-            yield from read()
-        else:
-            ahead.append((size, site.runtime.spawn(partial(_collect, read))))
-    for _, task in ahead:
-        yield from task.result()
+    """Yield a plan's records in its order, with the first row groups of a few files read ahead."""
+    readers = (scan_file(site, plan.window, each, query) for each in plan.scans)
+    if len(plan.scans) < 2:
+        yield from chain.from_iterable(readers)
+        return
+    ahead: deque[tuple[Task[pa.Table | None], Iterator[pa.Table]]] = deque()
+    width = 2
+    while True:
+        for reader in islice(readers, max(0, width - len(ahead))):
+            ahead.append((site.runtime.spawn(partial(next, reader, None)), reader))
+        if not ahead:
+            return
+        task, rest = ahead.popleft()
+        if (first := task.result()) is not None:
+            # A file's size says little about its size in memory, so the last one is the guide.
+            fitting = READ_AHEAD_BYTES // max(first.get_total_buffer_size(), 1)
+            width = max(2, min(2 * width, fitting, READ_AHEAD_FILES))
+            yield first
+            yield from rest
 
 
 def scan_file(site: Site, window: Window, scan: FileScan, query: Query) -> Iterator[pa.Table]:
@@ -136,10 +140,6 @@ def within(spans: Sequence[tuple[int, int]], offsets: Offsets) -> NDArray[np.boo
     edges = np.array(spans, np.int64).reshape(-1)
     inside: NDArray[np.bool_] = np.searchsorted(edges, offsets, side="right") % 2 == 1
     return inside
-
-
-def _collect(read: Callable[[], Iterator[pa.Table]]) -> list[pa.Table]:
-    return list(read())
 
 
 def _in_window(table: pa.Table, window: Window, groups: Iterable[str]) -> pa.ChunkedArray:
