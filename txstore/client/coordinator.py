@@ -21,7 +21,7 @@ from txstore.protocol.journal import (
 from txstore.protocol.names import is_older
 from txstore.protocol.offsets import plan_group_marker
 from txstore.protocol.producers import Marker, Writer
-from txstore.protocol.transactions import Commit, Ticket
+from txstore.protocol.transactions import Commit, Lease, Ticket
 from txstore.storage.checkpoints import View
 from txstore.storage.delta import journal_table
 from txstore.storage.parquet import encode_parquet
@@ -87,16 +87,16 @@ class Coordinator:
         """Return the name under which a row's transaction appends."""
         return Writer(row.producer_id, row.transactional_id, self.group, row.number)
 
-    def start(self, transactional_id: str) -> Row:
+    def start(self, transactional_id: str, lease: Lease | None = None) -> Row:
         """Take an id from whoever has it, and finish what they left."""
         token, now = self.site.runtime.token(), self._now()
-        plan = partial(
-            transactions.plan_start,
-            transactional_id=transactional_id,
-            producer_id=int(token[:15], 16),
-            instance=token,
-            at_micros=now,
-        )
+        producer_id, instance = int(token[:15], 16), lease.instance if lease else token
+
+        def plan(journal: Journal) -> list[Row]:
+            if lease:
+                transactions.check_lease(journal, transactional_id, lease)
+            return transactions.plan_start(journal, transactional_id, producer_id, instance, now)
+
         return self.finish(self._run(plan), transactional_id)
 
     def register(

@@ -1,6 +1,7 @@
 """What a producer has been given and has not yet published."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from txstore.client.client import Client
@@ -16,6 +17,14 @@ SETTINGS_AGE_SECONDS = 5.0
 """How long a producer goes without looking whether a topic has been altered."""
 SENT_BYTES = 4 * 2**20
 SENT_RECORDS = 4096
+
+
+@dataclass(frozen=True)
+class StagedFiles:
+    """Files that an engine's tasks have already written, which `write` takes like any data."""
+
+    topic_id: str
+    files: Sequence[DataFile]
 
 
 class _TopicBox:
@@ -50,6 +59,14 @@ class Outbox:
 
         def stage(box: _TopicBox) -> None:
             stager, site = box.stager, self._client.site
+            if isinstance(data, StagedFiles):
+                if data.topic_id != stager.settings.id:
+                    raise NotFoundError(
+                        f'Topic "{topic}" was deleted and created again while records were being '
+                        "written to it. Write them again."
+                    )
+                stager.add_files(data.files)
+                return
             if engine is None:
                 stager.add(tables_of(data, stager.settings.columns), partition)
                 return

@@ -22,7 +22,7 @@ from txstore.errors import (
 from txstore.protocol.appends import check_partition, settings_of
 from txstore.protocol.journal import Batch, Targets
 from txstore.protocol.names import check_tags, check_text
-from txstore.protocol.transactions import Commit
+from txstore.protocol.transactions import Commit, Lease
 from txstore.storage.site import Patience
 
 MAX_ATTEMPTS = 10
@@ -35,11 +35,16 @@ class Producer:
     """The one holder of a transactional id. It runs one transaction at a time, on one thread."""
 
     def __init__(
-        self, client: Client, transactional_id: str, group: str | None, timeout_seconds: float
+        self,
+        client: Client,
+        transactional_id: str,
+        group: str | None,
+        timeout_seconds: float,
+        lease: Lease | None = None,
     ) -> None:
         check_seconds(timeout_seconds, "transaction_timeout")
         self._client = client
-        self._session = Session(client, transactional_id, group, timeout_seconds)
+        self._session = Session(client, transactional_id, group, timeout_seconds, lease)
         self.transactional_id = transactional_id
         self.transaction_group = self._session.coordinator.group
         self.epoch = self._session.started.epoch
@@ -204,7 +209,9 @@ def begin_batch(producer: Producer, batch: Batch) -> Transaction:
     ):
         raise DataLossError(
             f'Producer "{name}" committed batch {last.number} with {last.rows} rows, but Spark '
-            f"has planned it again with {batch.rows}: its checkpoint has been wound back. {advice}"
+            f"has planned it again with {batch.rows}: its checkpoint has been wound back. {advice} "
+            "If the query's row count can vary between runs, set checkReplay (in exactly_once, "
+            "check_replay) to false."
         )
     if batches and not last:
         _logger.warning(

@@ -8,7 +8,7 @@ from txstore.client.client import Client
 from txstore.errors import CommitUnknownError, ProducerFencedError
 from txstore.protocol.journal import Journal
 from txstore.protocol.producers import Writer
-from txstore.protocol.transactions import Ticket
+from txstore.protocol.transactions import Lease, Ticket
 
 BUSY_SECONDS = 1.0
 """A producer that commits again this soon is expected to go on doing so."""
@@ -18,12 +18,17 @@ class Session:
     """Hands out transaction numbers, each only once the one before has all its markers."""
 
     def __init__(
-        self, client: Client, transactional_id: str, group: str | None, timeout_seconds: float
+        self,
+        client: Client,
+        transactional_id: str,
+        group: str | None,
+        timeout_seconds: float,
+        lease: Lease | None = None,
     ) -> None:
         client.site.check_writable()
         self.client = client
         self.coordinator = client.bind(transactional_id, group)
-        self.started = self.coordinator.start(transactional_id)
+        self.started = self.coordinator.start(transactional_id, lease)
         self.transactional_id = transactional_id
         self.timeout_micros = round(timeout_seconds * 1e6)
         self.undecided: Ticket | None = None

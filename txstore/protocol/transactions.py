@@ -28,6 +28,14 @@ class Ticket(Struct, frozen=True):
     number: int
 
 
+class Lease(Struct, frozen=True):
+    """Lets one producer after another use a single epoch, for a job that cannot keep a producer."""
+
+    instance: str
+    seen_epoch: int | None
+    """The id's epoch when the job began, which is the only one that it may end."""
+
+
 class Commit(Struct, frozen=True):
     """What a PrepareCommit row says besides its stamp."""
 
@@ -58,6 +66,17 @@ def plan_start(
     if row.is_prepared:
         return [_next(row, row.state, "start", at_micros)]
     return [_next(_blank(row), "Empty", "start", at_micros)]
+
+
+def check_lease(journal: Journal, transactional_id: str, lease: Lease) -> None:
+    """Refuse to take an id back, or two copies of a job would fence each other for ever."""
+    known = journal.ids.get(transactional_id)
+    if known and known.row.instance != lease.instance and known.row.epoch != lease.seen_epoch:
+        raise ProducerFencedError(
+            f'Producer "{transactional_id}" was replaced by epoch {known.row.epoch}, which started '
+            f"at {time_of(known.row.epoch_micros):%Y-%m-%dT%H:%M:%SZ}. Stop this instance, or give "
+            "each job its own transactional id."
+        )
 
 
 def plan_register(
