@@ -1,0 +1,65 @@
+"""Spark as the engine that the client hands DataFrames to."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from txstore.errors import InvalidStateError
+from txstore.protocol.planner import Plan
+from txstore.protocol.topic import DataFile, Settings
+from txstore.spark import reader, types, writer
+from txstore.spark.hadoop import hadoop_root
+from txstore.spark.jars import needing_jars
+from txstore.spark.tasks import Destination
+from txstore.storage.delta import JOURNAL_SCHEMA
+from txstore.storage.scanner import Query
+from txstore.storage.site import Site
+
+
+class SparkEngine:
+    """Moves records between DataFrames and data files, in a classic or a Connect session."""
+
+    def arrow_schema(self, schema: object) -> pa.Schema:
+        """Return a StructType, or a list of StructFields, as an Arrow schema."""
+        return types.arrow_schema(schema)
+
+    def stage(
+        self,
+        frame: object,
+        site: Site,
+        settings: Settings,
+        partition: int | None,
+        horizon_micros: int,
+    ) -> Sequence[DataFile]:
+        """Run a DataFrame, and return the files that hold each of its rows once, in order."""
+        site.check_writable()
+        turn = int(site.runtime.jitter() * settings.partitions)
+        return writer.stage(frame, Destination(site, settings, partition, horizon_micros, turn))
+
+    def scan(self, session: SparkSession, site: Site, plan: Plan, query: Query) -> DataFrame:
+        """Return a DataFrame of a plan's records."""
+        _check_session(session)
+        return reader.scan(session, site, plan, query)
+
+    def read_journals(self, session: SparkSession, site: Site, folders: Sequence[str]) -> DataFrame:
+        """Return one DataFrame of the Delta tables in these folders."""
+        _check_session(session)
+        if not folders:
+            return reader.empty_frame(session, JOURNAL_SCHEMA)
+        root = hadoop_root(site)
+        options = {"ignoreMissingFiles": "false", "ignoreCorruptFiles": "false", **root.options}
+        with needing_jars(session):
+            tables = [
+                session.read.format("delta").options(**options).load(f"{root.path}/{folder}")
+                for folder in folders
+            ]
+            journal = reduce(lambda left, right: left.unionByName(right), tables)
+            # Under Spark Connect nothing is opened until the schema is asked for.
+            return journal.toDF(*journal.columns)
+
+
+def _check_session(session: object) -> None:
+    if not hasattr(session, "createDataFrame"):
+        raise InvalidStateError(f"A read takes a SparkSession, not a {type(session).__name__}.")

@@ -1,0 +1,108 @@
+"""What the jobs in spark_jobs/ share: their arguments, their session, and how they fail."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
+
+from txstore.errors import (
+    CommitUnknownError,
+    ProducerFencedError,
+    SnapshotExpiredError,
+    StorageError,
+    TransactionAbortedError,
+    TxStoreError,
+)
+from txstore.spark.jars import DELTA_SETTINGS, add_jars
+
+FAILED = 1
+FENCED = 3
+TRY_AGAIN = 75
+"""The exit code of a failure that may pass: EX_TEMPFAIL. Wrong arguments give argparse's 2."""
+
+_PASSING = (StorageError, TransactionAbortedError, CommitUnknownError, SnapshotExpiredError)
+_FLAGS = {"true": True, "false": False}
+_TEXT_OPTIONS = frozenset({"key", "secret", "token"})
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser that has --store and --storage-option."""
+    result = argparse.ArgumentParser(
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    result.add_argument("--store", required=True, metavar="URL", help="a folder or s3://bucket/…")
+    result.add_argument(
+        "--storage-option",
+        action="append",
+        default=[],
+        type=pair,
+        metavar="NAME=VALUE",
+        help="an s3fs option, such as endpoint_url=… or client_kwargs.region_name=…; repeatable",
+    )
+    return result
+
+
+def pair(text: str) -> tuple[str, str]:
+    """Split a NAME=VALUE argument."""
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        # The text is not repeated, since it may be a secret.
+        raise argparse.ArgumentTypeError('expected a name, "=" and a value')
+    return name, value
+
+
+def storage_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the --storage-option arguments as `Store` takes them. A dot makes a nested dict."""
+    options: dict[str, Any] = {}
+    for name, value in arguments.storage_option:
+        *parents, last = name.split(".")
+        inner = options
+        for parent in parents:
+            if not isinstance(inner.get(parent), dict):
+                inner[parent] = {}
+            inner = inner[parent]
+        number = int(value) if value.isdecimal() and parents[:1] == ["config_kwargs"] else value
+        inner[last] = value if last in _TEXT_OPTIONS else _FLAGS.get(value.lower(), number)
+    return options
+
+
+def session(
+    name: str, *, delta: bool = False, settings: Mapping[str, str] | None = None
+) -> SparkSession:
+    """Return the running session, or start one that has the JARs in TXSTORE_JARS."""
+    if active := SparkSession.getActiveSession():
+        return active
+    chosen = {**(DELTA_SETTINGS if delta else {}), **(settings or {})}
+    conf = SparkConf().setAppName(f"txstore {name}").setAll(list(chosen.items()))
+    # Extensions are loaded with the session, so the JARs must be there before it.
+    add_jars(SparkContext.getOrCreate(conf))
+    return SparkSession.builder.config(map=dict(chosen)).getOrCreate()
+
+
+def run(
+    arguments: argparse.ArgumentParser,
+    job: Callable[[argparse.Namespace], object],
+    argv: Sequence[str] | None = None,
+) -> int:
+    """Run a job on its parsed arguments and return the exit code. An error takes one line."""
+    parsed = arguments.parse_intermixed_args(argv)
+    try:
+        job(parsed)
+    except (TxStoreError, PySparkException) as error:
+        print(f"{arguments.prog}: {type(error).__name__}: {one_line(error)}", file=sys.stderr)
+        if isinstance(error, ProducerFencedError):
+            return FENCED
+        return TRY_AGAIN if isinstance(error, _PASSING) else FAILED
+    return 0
+
+
+def one_line(error: BaseException) -> str:
+    """Return an error's message without the stack trace and the plan that Spark adds."""
+    return " ".join(re.split(r"\n\nJVM stacktrace:|\n\tat |;\n", str(error))[0].split())
