@@ -63,7 +63,11 @@ class Read(NamedTuple):
 
     def frame(self, session: Any) -> Any:
         """Return the records as a DataFrame."""
-        return self.client.engine(session).scan(session, self.client.site, self.plan, self.query)
+        try:
+            return self.client.engine(session).scan(session, self.client.site, *self[1:])
+        except FileMissingError as error:
+            check_replaced(self.client.logs.topic(self.plan.settings.name), error)
+            raise
 
 
 def plan_current(client: Client, topic: str, isolation: Isolation, options: ReadOptions) -> Read:
