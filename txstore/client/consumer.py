@@ -12,13 +12,11 @@ from txstore.client.arguments import check_count, check_seconds
 from txstore.client.client import Client
 from txstore.client.cursor import Cursor, settled_group
 from txstore.client.feed import Feed, Where
-from txstore.client.reading import check_replaced
 from txstore.errors import InvalidStateError
 from txstore.protocol.appends import check_partition
 from txstore.protocol.offsets import ConsumerGroup, Order, Position, Shown, check_order, input_name
 from txstore.protocol.topic import Topic
 from txstore.storage.checkpoints import View
-from txstore.storage.datafiles import FileMissingError
 from txstore.storage.scanner import POSITION_COLUMNS, Query, read_runs
 from txstore.storage.site import Patience
 from txstore.storage.staging import TOMBSTONE
@@ -160,13 +158,8 @@ class Consumer:
         return result
 
     def _read(self, query: Callable[[View[Topic]], T]) -> T:
-        """Ask something of a fresh state, and again if maintenance replaces its files meanwhile."""
         self._check_open()
-        while True:
-            try:
-                return self._feed.log.read(query, self._feed.view())
-            except FileMissingError as error:
-                check_replaced(self._feed.log, error)
+        return self._feed.read(query)
 
     def _load(self, view: View[Topic], seconds: float) -> bool:
         return self._cursor.load(self._assigned(view), partial(self._start, view), seconds)

@@ -1,14 +1,14 @@
 """A topic as a sequence of records from given positions, for consumers and for streams."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from txstore.client.arguments import check_count, micros_of
 from txstore.client.client import Client, open_writers
-from txstore.client.reading import contents_of
+from txstore.client.reading import check_replaced, contents_of
 from txstore.errors import InvalidStateError
 from txstore.protocol import delivery
 from txstore.protocol.appends import check_partition, settings_of
@@ -17,7 +17,10 @@ from txstore.protocol.offsets import Order, Position
 from txstore.protocol.planner import Contents, Plan, check_not_lost
 from txstore.protocol.topic import Range, Settings, Topic
 from txstore.storage.checkpoints import View
+from txstore.storage.datafiles import FileMissingError
 from txstore.storage.file_index import StoredIndex
+
+T = TypeVar("T")
 
 RELEASE_SECONDS = 1.0
 """How often a reader looks whether an open transaction's producer has died."""
@@ -66,6 +69,14 @@ class Feed:
         left_seconds = (self._client.release(writers) - runtime.now_micros()) / 1e6
         self._release_at = runtime.monotonic() + min(left_seconds, RELEASE_SECONDS)
         return self._client.refresh_released(self._topic, writers)
+
+    def read(self, query: Callable[[View[Topic]], T]) -> T:
+        """Ask something of a fresh state, and again if maintenance replaces its files meanwhile."""
+        while True:
+            try:
+                return self.log.read(query, self.view())
+            except FileMissingError as error:
+                check_replaced(self.log, error)
 
     def locate(self, view: View[Topic], index: int, where: Where) -> Position:
         """Return the position at an end of a partition, before an offset, or at a time."""
