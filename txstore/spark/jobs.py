@@ -4,11 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-from pyspark import SparkConf, SparkContext
-from pyspark.errors import PySparkException
-from pyspark.sql import SparkSession
+from typing import TYPE_CHECKING, Any
 
 from txstore.errors import (
     CommitUnknownError,
@@ -19,6 +15,9 @@ from txstore.errors import (
     TxStoreError,
 )
 from txstore.spark.jars import DELTA_SETTINGS, add_jars
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 FAILED = 1
 FENCED = 3
@@ -75,8 +74,12 @@ def storage_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def session(
     name: str, *, delta: bool = False, settings: Mapping[str, str] | None = None
-) -> SparkSession:
+) -> "SparkSession":
     """Return the running session, or start one that has the JARs in TXSTORE_JARS."""
+    # Imported only now, so that a job which can do without Spark does without PySpark too.
+    from pyspark import SparkConf, SparkContext
+    from pyspark.sql import SparkSession
+
     if active := SparkSession.getActiveSession():
         return active
     chosen = {**(DELTA_SETTINGS if delta else {}), **(settings or {})}
@@ -95,7 +98,10 @@ def run(
     parsed = arguments.parse_intermixed_args(argv)
     try:
         job(parsed)
-    except (TxStoreError, PySparkException) as error:
+    except Exception as error:
+        is_sparks = any(kind.__name__ == "PySparkException" for kind in type(error).__mro__)
+        if not (is_sparks or isinstance(error, TxStoreError)):
+            raise
         print(f"{arguments.prog}: {type(error).__name__}: {one_line(error)}", file=sys.stderr)
         if isinstance(error, ProducerFencedError):
             return FENCED
