@@ -5,9 +5,7 @@ from typing import get_args
 
 from txstore.errors import InvalidStateError, SchemaError
 from txstore.protocol.columns import Column
-from txstore.protocol.topic import Cleanup, Compression, Configured, Settings, Topic
-
-MAX_PARTITIONS = 4096
+from txstore.protocol.topic import MAX_PARTITIONS, Cleanup, Compression, Configured, Settings, Topic
 
 
 def check_settings(settings: Settings) -> Settings:

@@ -41,6 +41,8 @@ def check_name(kind: str, name: object) -> str:
 
 def check_tags(tags: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of a transaction's tags if they are all text, and few enough."""
+    if not isinstance(tags, Mapping):
+        raise InvalidStateError(f"tags is {tags!r:.80}. Give a dict of strings.")
     if len(tags) > MAX_TAGS:
         raise InvalidStateError(f"A transaction has {len(tags)} tags; the limit is {MAX_TAGS}.")
     return {

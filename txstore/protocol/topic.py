@@ -14,6 +14,8 @@ from txstore.protocol.producers import Marker, Producers, Span, Writer
 Cleanup = Literal["delete", "compact"]
 Compression = Literal["snappy", "zstd", "lz4", "gzip", "none"]
 
+MAX_PARTITIONS = 4096
+
 PLAIN = ""
 """Stands for the transaction group of records written outside any transaction."""
 
@@ -184,6 +186,8 @@ def fold(topic: Topic, action: TopicAction) -> Folded:
         case Rewritten():
             return _fold_rewrite(topic, action)
         case Configured():
+            if not len(topic.partitions) <= action.settings.partitions <= MAX_PARTITIONS:
+                raise ValueError(f"the topic cannot have {action.settings.partitions} partitions")
             added = (Partition(),) * (action.settings.partitions - len(topic.partitions))
             return replace(topic, settings=action.settings, partitions=topic.partitions + added), []
         case Deleted():

@@ -209,11 +209,23 @@ class LocalBackend:
                 return os.open(path, flags, 0o666)
             except FileNotFoundError:
                 self._durable_folders.clear()
-        self._require_root()
-        os.makedirs(folder, exist_ok=True)
-        self._root_seen = True
-        self._sync_ancestors(folder)
-        return os.open(path, flags, 0o666)
+        if not self._root_seen:
+            os.makedirs(self.url, exist_ok=True)
+            self._root_seen = True
+        try:
+            self._make_folder(folder)
+            self._sync_ancestors(folder)
+            return os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            self._require_root()
+            raise
+
+    def _make_folder(self, folder: str) -> None:
+        """Make the folders below the root, but never the root: it may go at any moment."""
+        if len(folder) > len(self.url) and not os.path.isdir(folder):
+            self._make_folder(os.path.dirname(folder))
+            with suppress(FileExistsError):
+                os.mkdir(folder)
 
     def _sync_ancestors(self, folder: str) -> None:
         """Make the path to a folder durable, since whoever created it may not have yet."""
