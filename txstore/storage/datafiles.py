@@ -12,7 +12,6 @@ from txstore.errors import SnapshotExpiredError
 from txstore.protocol.names import topic_folder
 from txstore.protocol.topic import DataFile, Range, Settings
 from txstore.records.schema import restore
-from txstore.storage.checksums import WHOLE_FILE_BYTES
 from txstore.storage.envelope import damaged
 from txstore.storage.parquet import parquet_reader
 from txstore.storage.site import Site
@@ -61,20 +60,13 @@ def data_key(settings: Settings, file: DataFile) -> str:
 def open_data_file(site: Site, settings: Settings, file: DataFile) -> Iterator[pq.ParquetFile]:
     """Open a file, if it is still the one that its manifest describes."""
     key = data_key(settings, file)
-    with _reader(_open(site, key, file), file, site.locate(key)) as parquet:
+    where = site.locate(key)
+    if (source := site.open(key, file.size)) is None:
+        raise FileMissingError(where, file)
+    with parquet_reader(source, file.name, where) as parquet:
+        if (rows := parquet.metadata.num_rows) != file.rows:
+            raise damaged(where, f"it has {rows} records, but its manifest says {file.rows}")
         yield parquet
-
-
-def open_checked(site: Site, settings: Settings, file: DataFile) -> pa.NativeFile:
-    """Return a file's bytes for another reader, after the checks of `open_data_file`."""
-    key = data_key(settings, file)
-    if file.size > WHOLE_FILE_BYTES:
-        with open_data_file(site, settings, file):
-            return _open(site, key, file)
-    with _open(site, key, file) as source:
-        data = source.read_buffer()
-    with _reader(pa.BufferReader(data), file, site.locate(key)):
-        return pa.BufferReader(data)
 
 
 def read_groups(
@@ -117,20 +109,6 @@ def range_of(ranges: Sequence[Range], offsets: Offsets) -> pa.Array:
     edges = np.array([edge for taken in ranges for edge in (taken.start, taken.end)], np.int64)
     passed = np.searchsorted(edges, offsets, side="right")
     return pa.array(passed // 2, mask=passed % 2 == 0)
-
-
-def _open(site: Site, key: str, file: DataFile) -> pa.NativeFile:
-    if (source := site.open(key, file.size)) is None:
-        raise FileMissingError(site.locate(key), file)
-    return source
-
-
-@contextmanager
-def _reader(source: pa.NativeFile, file: DataFile, where: str) -> Iterator[pq.ParquetFile]:
-    with parquet_reader(source, file.name, where) as parquet:
-        if (rows := parquet.metadata.num_rows) != file.rows:
-            raise damaged(where, f"it has {rows} records, but its manifest says {file.rows}")
-        yield parquet
 
 
 def _leaves(parquet: pq.ParquetFile, names: Sequence[str]) -> list[int]:

@@ -92,6 +92,11 @@ class S3Client:
             "before-parameter-build.s3.PutObject", handlers.convert_body_to_file_like_object
         )
 
+    def address(self) -> tuple[str, str | None]:
+        """Return the endpoint and the region that the options and the AWS settings come to."""
+        meta = self._filesystem.s3.meta
+        return meta.endpoint_url, meta.region_name
+
     def request(
         self, operation: str, url: str, parameters: dict[str, Any], expected: str = ""
     ) -> dict[str, Any] | None:
