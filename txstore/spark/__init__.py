@@ -1,0 +1,25 @@
+"""txstore in Structured Streaming, and as `format("txstore")`.
+
+Every Spark task imports this package, so it loads its modules only when they are called for.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from txstore.spark.micro_batches import exactly_once
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+__all__ = ["exactly_once", "register"]
+
+
+def register(spark: "SparkSession", *, storage_options: Mapping[str, Any] | None = None) -> None:
+    """Make `format("txstore")` known to a session, for batch and streaming reads and writes.
+
+    `storage_options` are s3fs's. They are given here because Spark shows a query's own options
+    in its plans and logs.
+    """
+    from txstore.spark.datasource import data_source
+
+    spark.dataSource.register(data_source(storage_options))
