@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from txstore import errors
 
-_REPORT = re.compile(r'TaskError: \["(\w+)", ("(?:[^"\\]|\\.)*")\]')
+_REPORT = re.compile(r'TaskError: \["(\w+)", ?("(?:[^"\\]|\\.)*")\]')
 
 
 class TaskError(Exception):

@@ -20,7 +20,7 @@ from txstore.storage.runtime import parallel
 from txstore.storage.site import Site
 
 # Each of these overrides whatever the session says.
-_OPTIONS = {
+EXACT_READING = {
     "ignoreMissingFiles": "false",
     "ignoreCorruptFiles": "false",
     "parquet.page.verify-checksum.enabled": "true",
@@ -51,7 +51,7 @@ def read_files(
     """Return every row of some data files. A column that a file does not store is null."""
     root = hadoop_root(site)
     paths = [f"{root.path}/{data_key(settings, file)}" for file in files]
-    reader = session.read.schema(spark_schema(schema)).options(**_OPTIONS, **root.options)
+    reader = session.read.schema(spark_schema(schema)).options(**EXACT_READING, **root.options)
     listing = _REMOTE_LISTING if site.backend.remote else _LOCAL_LISTING
     check_files(site, settings, files)
     try:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from txstore.storage.backend import Backend
 from txstore.storage.s3 import S3Backend
 from txstore.storage.site import Site
 
@@ -24,7 +25,11 @@ class HadoopRoot(NamedTuple):
 
 def hadoop_root(site: Site) -> HadoopRoot:
     """Return how Spark reads a store. Nothing is set on the session, which stores may share."""
-    backend = site.backend
+    return hadoop_path(site.backend)
+
+
+def hadoop_path(backend: Backend) -> HadoopRoot:
+    """Return how Spark reaches any folder or file on a disk or in a bucket."""
     if not isinstance(backend, S3Backend):
         # Without a scheme, a cluster would look in its default file system.
         return HadoopRoot(f"file:{backend.url}", {})

@@ -1,6 +1,7 @@
 """What the jobs in spark_jobs/ share: their arguments, their session, and how they fail."""
 
 import argparse
+import logging
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,8 @@ TRY_AGAIN = 75
 """The exit code of a failure that may pass: EX_TEMPFAIL. Wrong arguments give argparse's 2."""
 
 _PASSING = (StorageError, TransactionAbortedError, CommitUnknownError, SnapshotExpiredError)
+_SPARK_ERRORS = ("PySparkException", "Py4JJavaError")
+_TRACE = r"\n\nJVM stacktrace:|\n\tat |;\n"
 _FLAGS = {"true": True, "false": False}
 _TEXT_OPTIONS = frozenset({"key", "secret", "token"})
 
@@ -78,8 +81,12 @@ def session(
     """Return the running session, or start one that has the JARs in TXSTORE_JARS."""
     # Imported only now, so that a job which can do without Spark does without PySpark too.
     from pyspark import SparkConf, SparkContext
+    from pyspark.logger import PySparkLogger
     from pyspark.sql import SparkSession
 
+    # PySpark logs a failed query as a page of JSON, and then raises it as well.
+    for logger in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
+        PySparkLogger.getLogger(logger).setLevel(logging.CRITICAL)
     if active := SparkSession.getActiveSession():
         return active
     chosen = {**(DELTA_SETTINGS if delta else {}), **(settings or {})}
@@ -99,7 +106,7 @@ def run(
     try:
         job(parsed)
     except Exception as error:
-        is_sparks = any(kind.__name__ == "PySparkException" for kind in type(error).__mro__)
+        is_sparks = any(kind.__name__ in _SPARK_ERRORS for kind in type(error).__mro__)
         if not (is_sparks or isinstance(error, TxStoreError)):
             raise
         print(f"{arguments.prog}: {type(error).__name__}: {one_line(error)}", file=sys.stderr)
@@ -111,4 +118,10 @@ def run(
 
 def one_line(error: BaseException) -> str:
     """Return an error's message without the stack trace and the plan that Spark adds."""
-    return " ".join(re.split(r"\n\nJVM stacktrace:|\n\tat |;\n", str(error))[0].split())
+    text = str(error)
+    if not isinstance(error, TxStoreError):
+        first, *causes = text.split("\nCaused by: ")
+        # The first message says where it failed, and the last one why.
+        parts = (re.split(_TRACE, part)[0] for part in (first, *causes[-1:]))
+        text = " ".join(dict.fromkeys(parts))
+    return re.sub(r"\s*[\r\n]\s*", " ", text).strip()

@@ -91,7 +91,7 @@ def stage_forwarded(
                 yield from group
                 continue
             first = next(group)
-            tables = map(_decode, chain([first], group))
+            tables = map(_decode, chain([first], group))  # noqa: B031
             # A compacted topic takes no explicit partition, and its keys lead to this one anyway.
             chosen = None if destination.settings.is_compacted else partition
             yield _file_parcel(first["task"][0].as_py(), destination._write(tables, chosen, 0))
