@@ -20,6 +20,7 @@ from txstore.errors import (
     TxStoreError,
     UnsupportedFormatError,
 )
+from txstore.maintenance.reports import Erasure, Problem, Progress
 from txstore.store import Store
 
 __all__ = [
@@ -27,11 +28,14 @@ __all__ = [
     "Consumer",
     "CorruptStoreError",
     "DataLossError",
+    "Erasure",
     "InvalidStateError",
     "NotFoundError",
     "PlainProducer",
+    "Problem",
     "Producer",
     "ProducerFencedError",
+    "Progress",
     "Receipt",
     "SchemaError",
     "Snapshot",

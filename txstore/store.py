@@ -19,6 +19,8 @@ from txstore.client.producer import Producer
 from txstore.client.reading import ReadOptions, plan_current
 from txstore.client.snapshot import Snapshot
 from txstore.errors import InvalidStateError, NotFoundError
+from txstore.maintenance import compaction, erasure, vacuum, verification
+from txstore.maintenance.reports import Erasure, OnProgress, Problem, ignore
 from txstore.protocol.appends import settings_of
 from txstore.protocol.names import check_text
 from txstore.protocol.offsets import Order, Position, Shown, parse_input
@@ -253,6 +255,49 @@ class Store:
                 f'No producer "{transactional_id}" has used this store. Check store.transactions().'
             )
         self._client.coordinator(group).start(transactional_id)
+
+    def compact(
+        self,
+        topic: str | None = None,
+        spark: Any = None,
+        *,
+        dry_run: bool = False,
+        progress: OnProgress | None = None,
+    ) -> pa.Table:
+        """Compact by key, apply retention and merge files: in a topic, or in the whole store.
+
+        With a session, its executors do the rewriting. Return a row for each topic and state
+        table, with what it held before and after.
+        """
+        return compaction.compact(self._client, topic, spark, progress or ignore, dry_run=dry_run)
+
+    def erase(
+        self, topic: str, filters: Sequence[Any], *, progress: OnProgress | None = None
+    ) -> Erasure:
+        """Remove the records that match a filter. Their bytes go with a later vacuum."""
+        return erasure.erase(self._client, topic, filters, progress or ignore)
+
+    def vacuum(
+        self,
+        older_than: timedelta = timedelta(days=7),
+        *,
+        topic: str | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+        progress: OnProgress | None = None,
+    ) -> pa.Table:
+        """Delete old log entries, and the files that have not been needed for `older_than`.
+
+        That must be above the longest read or write; under an hour it needs `force`. Return a
+        row for each log, with what was deleted.
+        """
+        return vacuum.vacuum(
+            self._client, older_than, topic, progress or ignore, dry_run=dry_run, force=force
+        )
+
+    def verify(self, *, progress: OnProgress | None = None) -> list[Problem]:
+        """Read the whole store, and return what is wrong with it. Nothing is written."""
+        return verification.verify(self._client.site, progress or ignore)
 
 
 def _settings(ages: Mapping[str, object], **others: object) -> dict[str, object]:

@@ -1,14 +1,18 @@
 """What the client needs from an engine that computes on other machines, such as Spark."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
+from txstore.protocol.cleanup import KeyStep
 from txstore.protocol.planner import Plan
 from txstore.protocol.topic import DataFile, Settings
+from txstore.storage.datafiles import Offsets
 from txstore.storage.scanner import Query
 from txstore.storage.site import Site
+
+T = TypeVar("T")
 
 
 class Engine(Protocol):
@@ -27,3 +31,16 @@ class Engine(Protocol):
 
     def read_journals(self, session: Any, site: Site, folders: Sequence[str]) -> Any:
         """Return one DataFrame of the Delta tables in these folders."""
+
+    def run(self, session: Any, works: Sequence[Callable[[], T]]) -> list[T]:
+        """Do works that may be repeated, and return their results in order."""
+
+    def compact_keys(
+        self,
+        session: Any,
+        site: Site,
+        settings: Settings,
+        steps: Sequence[KeyStep],
+        work: Callable[[KeyStep, Offsets], T],
+    ) -> list[T]:
+        """Do work for each step, given the ascending offsets in it that are a key's last."""

@@ -1,21 +1,26 @@
 """Spark as the engine that the client hands DataFrames to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from txstore.errors import InvalidStateError
+from txstore.protocol.cleanup import KeyStep
 from txstore.protocol.planner import Plan
 from txstore.protocol.topic import DataFile, Settings
-from txstore.spark import reader, types, writer
+from txstore.spark import reader, rewrite, types, writer
 from txstore.spark.hadoop import hadoop_root
 from txstore.spark.jars import needing_jars
 from txstore.spark.tasks import Destination
+from txstore.storage.datafiles import Offsets
 from txstore.storage.delta import JOURNAL_SCHEMA
 from txstore.storage.scanner import Query
 from txstore.storage.site import Site
+
+T = TypeVar("T")
 
 
 class SparkEngine:
@@ -58,6 +63,23 @@ class SparkEngine:
             journal = reduce(lambda left, right: left.unionByName(right), tables)
             # Under Spark Connect nothing is opened until the schema is asked for.
             return journal.toDF(*journal.columns)
+
+    def run(self, session: SparkSession, works: Sequence[Callable[[], T]]) -> list[T]:
+        """Do works that may be repeated, and return their results in order."""
+        _check_session(session)
+        return rewrite.run(session, works)
+
+    def compact_keys(
+        self,
+        session: SparkSession,
+        site: Site,
+        settings: Settings,
+        steps: Sequence[KeyStep],
+        work: Callable[[KeyStep, Offsets], T],
+    ) -> list[T]:
+        """Do work for each step, given the ascending offsets in it that are a key's last."""
+        _check_session(session)
+        return rewrite.compact_keys(session, site, settings, steps, work)
 
 
 def _check_session(session: object) -> None:

@@ -72,13 +72,13 @@ def _last_in_partitions(
 
 def _last_rows(table: pa.Table, key: Sequence[str]) -> pa.Table:
     """Keep the last row of each key, in order."""
-    keys = {str(at): _canonical(table[name]) for at, name in enumerate(key)}
+    keys = {str(at): canonical(table[name]) for at, name in enumerate(key)}
     numbered = pa.table({**keys, "row": np.arange(table.num_rows)})
     rows = numbered.group_by(list(keys), use_threads=False).aggregate([("row", "max")])["row_max"]
     return table.take(np.sort(rows.to_numpy()))
 
 
-def _canonical(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def canonical(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Make equal the floats that the partitioner and Spark take for one key."""
     if not pa.types.is_floating(column.type):
         return column

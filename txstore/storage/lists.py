@@ -85,7 +85,12 @@ class Lists:
         if any(is_older(ref.name, horizon_micros) for ref in refs):
             # What was removed must not outlive vacuum in a list: it may hold erased values.
             joined, fresh = joined + fresh, []
-        parts = [_cancel(joined, lowest_reach), _cancel(fresh, lowest_reach)]
+        fresh = _cancel(fresh, lowest_reach)
+        if joined:
+            # Nor must it be copied to a younger list, which vacuum would keep for longer.
+            joined += [line for line in fresh if line.item is None]
+            fresh = [line for line in fresh if line.item is not None]
+        parts = [_cancel(joined, lowest_reach), fresh]
         writes = [partial(self._write, lines, horizon_micros) for lines in parts if lines]
         return (*kept, *parallel(self._site.runtime, writes))
 

@@ -1,0 +1,134 @@
+"""Removing the records that match a filter, whatever their outcome."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from txstore.client.client import Client
+from txstore.client.reading import check_replaced, contents_of
+from txstore.errors import InvalidStateError, SchemaError, StorageError
+from txstore.maintenance.reports import Erasure, OnProgress, Progress
+from txstore.maintenance.steps import commit
+from txstore.protocol.appends import settings_of
+from txstore.protocol.machine import RETIRED
+from txstore.protocol.planner import Contents
+from txstore.protocol.pruning import may_match
+from txstore.protocol.rewrites import Step, Swap
+from txstore.protocol.topic import DataFile, Settings, Topic
+from txstore.records.filters import Filter, parse_filters
+from txstore.records.schema import file_schema
+from txstore.storage.checkpoints import View
+from txstore.storage.datafiles import FileMissingError, Offsets, read_groups
+from txstore.storage.rewriting import read_ahead, rewrite
+from txstore.storage.runtime import parallel
+
+ENTRY_FILES = 64
+"""How many files are looked through, and swapped if need be, for one entry."""
+MAX_REFUSALS = 100
+
+
+def erase(client: Client, topic: str, filters: object, progress: OnProgress) -> Erasure:
+    """Remove every match that was in a topic when the call began."""
+    client.site.check_writable()
+    log = client.logs.topic(topic)
+    head = log.refresh().head
+    settings = settings_of(head, topic)
+    eraser = _Eraser(client, settings, _checked(settings, filters))
+    for index, partition in enumerate(head.partitions):
+        progress(Progress(topic, "erase", index, len(head.partitions)))
+        eraser.clear(index, partition.end)
+    progress(Progress(topic, "erase", len(head.partitions), len(head.partitions)))
+    retired = log.read(lambda view: log.items(view, RETIRED))
+    return Erasure(topic, eraser.records, eraser.files, len(retired))
+
+
+def _checked(settings: Settings, filters: object) -> Filter:
+    if (wanted := parse_filters(filters, settings.columns)) is None:
+        raise InvalidStateError(
+            f'erase needs a filter, such as [("account", "=", "a-17")]. To be rid of all of '
+            f'"{settings.name}", use delete_topic.'
+        )
+    others = [name for name in wanted.columns if name not in settings.key]
+    if settings.is_compacted and others:
+        raise SchemaError(
+            f'Topic "{settings.name}" is compacted, so erasing by {others} could bring back a '
+            f"key's older value. Filter by its key, {list(settings.key)}."
+        )
+    return wanted
+
+
+class _Eraser:
+    """Goes through a partition oldest first, so that no key falls back to an older value."""
+
+    def __init__(self, client: Client, settings: Settings, wanted: Filter) -> None:
+        self.records = self.files = 0
+        self._site = client.site
+        self._log = client.logs.topic(settings.name)
+        self._settings = settings
+        self._filter = wanted
+        self._horizon_micros = 0
+        # No rewrite adds a record, so what is clean stays clean whichever files it ends up in.
+        self._clean_end = 0
+
+    def clear(self, index: int, end: int) -> None:
+        """Leave no match below an offset."""
+        self._clean_end = refusals = 0
+        while refusals < MAX_REFUSALS:
+            before = self._clean_end
+            try:
+                if self._pass(self._log.read(partial(self._load, index)), end):
+                    return
+            except FileMissingError as error:
+                check_replaced(self._log, error)
+            refusals = refusals + 1 if self._clean_end == before else 0
+        raise StorageError(
+            f'Other maintenance kept overtaking the erase of topic "{self._settings.name}", which '
+            "is not finished. Run it again, and vacuum with a longer older_than meanwhile."
+        )
+
+    def _load(self, index: int, view: View[Topic]) -> Contents:
+        settings = view.head.settings
+        if settings is None or settings.id != self._settings.id:
+            return Contents((), ())
+        self._settings, self._horizon_micros = settings, view.head.horizon_micros
+        return contents_of(self._log, view, index)
+
+    def _pass(self, contents: Contents, end: int) -> bool:
+        """Go on from what is clean. Return False on finding that the state has moved on."""
+        suspects = [
+            file
+            for file in contents.files_in(self._clean_end, end)
+            if may_match(self._filter.conditions, file.statistics, file.rows)
+        ]
+        for first in range(0, len(suspects), ENTRY_FILES):
+            batch = suspects[first : first + ENTRY_FILES]
+            if swaps := self._swaps(contents, batch, end):
+                if not commit(self._site, self._log, self._settings, swaps):
+                    return False
+                self.files += len(swaps)
+                self.records += sum(step.rows - (new.rows if new else 0) for step, new in swaps)
+            self._clean_end = batch[-1].end
+        return True
+
+    def _swaps(self, contents: Contents, suspects: Sequence[DataFile], end: int) -> list[Swap]:
+        swaps = []
+        for files in read_ahead(self._site, suspects):
+            works = [partial(self._swap, contents, file, end) for file in files]
+            swaps += [swap for swap in parallel(self._site.runtime, works) if swap]
+        return swaps
+
+    def _swap(self, contents: Contents, file: DataFile, end: int) -> Swap | None:
+        def keep(table: pa.Table, offsets: Offsets) -> NDArray[np.bool_]:
+            kept: NDArray[np.bool_] = ~self._filter.mask(table).to_numpy() | (offsets >= end)
+            return kept
+
+        declared = file_schema(self._settings.columns)
+        schema = pa.schema([declared.field(name) for name in self._filter.columns])
+        groups = read_groups(self._site, self._settings, file, schema, file.start, end)
+        if all(keep(*group).all() for group in groups):
+            return None
+        step = Step.of(contents, [file], file.stored.end if file.stored else file.start)
+        return step, rewrite(self._site, self._settings, step, self._horizon_micros, keep)

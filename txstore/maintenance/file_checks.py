@@ -1,0 +1,75 @@
+"""Checking a data file against what its topic's log says of it."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from txstore.maintenance.audit import CLAIM_SCHEMA
+from txstore.protocol.machine import NEVER
+from txstore.protocol.planner import Contents
+from txstore.protocol.topic import DataFile, Partition, Settings
+from txstore.records.schema import file_schema
+from txstore.storage.datafiles import (
+    ORIGIN_SCHEMA,
+    TOMBSTONE_FIELD,
+    data_key,
+    range_of,
+    read_groups,
+)
+from txstore.storage.envelope import damaged
+from txstore.storage.site import Site
+from txstore.storage.staging import tombstones_in
+
+_ORIGIN = ["_transaction_group", "_transactional_id", "_transaction_number", "_committed_at"]
+
+
+def check_place(
+    site: Site, settings: Settings, partition: Partition, file: DataFile, before: DataFile | None
+) -> None:
+    """Check that a file lies within its partition, and after the one before it."""
+    lowest = max(partition.log_start, before.end if before else 0)
+    if not lowest <= file.start < file.end <= partition.end:
+        raise damaged(
+            site.locate(data_key(settings, file)),
+            f"it has offsets {file.start} to {file.end - 1}, where its partition has room only "
+            f"for {lowest} to {partition.end - 1}",
+        )
+
+
+def check_records(
+    site: Site, settings: Settings, contents: Contents, file: DataFile
+) -> list[pa.Table]:
+    """Read all of a file, checksums included. Return what it claims of transactions."""
+    where = site.locate(data_key(settings, file))
+    schema = file_schema(settings.columns).append(TOMBSTONE_FIELD)
+    schema = pa.schema([*schema, *ORIGIN_SCHEMA]) if file.stored else schema
+    stored_end = file.stored.end if file.stored else file.start
+    ranges = contents.ranges_in(file.start, file.end)
+    claims, first, last, tombstones = [], None, -1, 0
+    for table, offsets in read_groups(site, settings, file, schema, -NEVER, NEVER):
+        if (np.diff(offsets, prepend=last) <= 0).any():
+            raise damaged(where, "its offsets do not rise")
+        first, last = int(offsets[0]) if first is None else first, int(offsets[-1])
+        count = int(np.searchsorted(offsets, stored_end))
+        if range_of(ranges, offsets[count:]).null_count or (
+            count and table["_committed_at"].slice(0, count).null_count
+        ):
+            raise damaged(where, "neither it nor its log says who wrote some of its records")
+        if count:
+            claims.append(_claims(table.slice(0, count), where))
+        tombstones += tombstones_in(table)
+    if (first, last + 1, tombstones) != (file.start, file.end, file.tombstones):
+        raise damaged(
+            where,
+            f"it has offsets {first} to {last} and {tombstones} tombstones, but its manifest says "
+            f"{file.start} to {file.end - 1} and {file.tombstones}",
+        )
+    return claims
+
+
+def _claims(table: pa.Table, where: str) -> pa.Table:
+    origins = table.select(_ORIGIN).filter(pc.is_valid(table["_transactional_id"]))
+    distinct = origins.group_by(_ORIGIN, use_threads=False).aggregate([]).select(_ORIGIN)
+    *transaction, stamps = distinct.columns
+    texts = [pa.repeat(text, distinct.num_rows) for text in (where, "committed")]
+    return pa.Table.from_arrays([*transaction, *texts, stamps], schema=CLAIM_SCHEMA)

@@ -1,0 +1,226 @@
+"""Deleting what no state needs: horizons first, then checkpoints and floors, and then files."""
+
+import re
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from txstore.client.arguments import age_micros
+from txstore.client.client import Client
+from txstore.errors import InvalidStateError
+from txstore.maintenance.reports import Damage, OnProgress, Progress, Vacuumed, table_of
+from txstore.maintenance.state_tables import checkpoint_state_table
+from txstore.protocol import garbage, journal, offsets, topic
+from txstore.protocol.appends import settings_of
+from txstore.protocol.machine import RETIRED, Head, plan_horizon
+from txstore.storage.backend import Stored
+from txstore.storage.checkpoints import View
+from txstore.storage.envelope import damaged
+from txstore.storage.local import temporary_file_micros
+from txstore.storage.log import Log
+
+T = TypeVar("T")
+
+SHORTEST_GRACE = timedelta(hours=1)
+
+_ENTRY = re.compile(r"_(?:delta_)?log/([0-9]{20})\.json")
+_NUMBERED = re.compile(
+    r"(?:_log|_delta_log|_checkpoints)/([0-9]{20})\.json"
+    r"|_delta_log/([0-9]{20})\.checkpoint\.parquet"
+)
+_FOLDS: dict[type, Callable[[Any, Any], tuple[Any, Any]]] = {
+    topic.Topic: topic.fold,
+    journal.Journal: journal.fold,
+    offsets.ConsumerGroup: offsets.fold,
+}
+
+
+class _Prepared(NamedTuple):
+    """A log whose horizon is raised, and whose floor can be."""
+
+    log: Log[Any, Any]
+    listing: list[Stored]
+    floor: int
+
+
+def vacuum(
+    client: Client,
+    older_than: timedelta,
+    only: str | None,
+    progress: OnProgress,
+    *,
+    dry_run: bool,
+    force: bool,
+) -> pa.Table:
+    """Vacuum every log, or only a topic's. Return a row for each."""
+    age = age_micros(older_than, "older_than")
+    if older_than < SHORTEST_GRACE and not force:
+        raise InvalidStateError(
+            f"older_than is {older_than}. Vacuum fails any write or read that has run for longer "
+            "than that, so under an hour it needs force=True."
+        )
+    if not dry_run:
+        client.site.check_writable()
+        client.complete_deferred()
+    run = _Run(client, max(0, client.runtime.now_micros() - age), progress)
+    logs: list[Log[Any, Any]]
+    if only is None:
+        logs = [*client.logs.topics(), *client.logs.consumer_groups(), *client.logs.journals()]
+    else:
+        logs = [client.logs.topic(only)]
+        if (view := logs[0].refresh()).number < 0 or view.head.settings:
+            settings_of(view.head, only)
+    damage = Damage()
+    if dry_run:
+        rows = damage.each(run.counted("vacuum", [partial(run.foresee, log) for log in logs]))
+    else:
+        works = [partial(run.prepare, log) for log in logs]
+        prepared = damage.each(run.counted("checkpoint", works))
+        client.logs.floors.publish({each.log.layout.folder: each.floor for each in prepared})
+        rows = damage.each(run.counted("vacuum", [partial(run.collect, at) for at in prepared]))
+    if only is None and not client.site.backend.remote:
+        loose = (run.sweep(folder, dry_run=dry_run) for folder in ("ids", "_floors"))
+        rows += [row for row in loose if row.temporary_files]
+    damage.check()
+    return table_of(Vacuumed, rows)
+
+
+def entries_in(log: Log[Any, Any], listing: list[Stored]) -> list[int]:
+    """Return the numbers of the entries in a listing of a log's folder."""
+    start = len(log.layout.folder) + 1
+    found = (_ENTRY.fullmatch(each.key[start:]) for each in listing)
+    return [int(match[1]) for match in found if match]
+
+
+def referenced_files(log: Log[Any, Any], view: View[Any]) -> set[str]:
+    """Return the paths, within a log's folder, that the state or a running reader may need."""
+    paths = set(log.items(view, RETIRED))
+    if isinstance(view.head, journal.Journal):
+        paths.update(log.items(view, journal.FILES))
+    elif isinstance(view.head, topic.Topic):
+        for section in garbage.held_sections(view.head):
+            items = log.items(view, section).values()
+            paths.update(item.path for item in items if isinstance(item, topic.DataFile))
+    return paths
+
+
+class _Verdict(NamedTuple):
+    """All that decides which of a log's files are dead."""
+
+    head: Head
+    referenced: Container[str]
+    floor: int
+    at_floor: Head | None
+
+    def is_dead_data(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        is_in_place = (
+            folder.isascii() and folder.isdigit()
+            if isinstance(self.head, topic.Topic)
+            else isinstance(self.head, journal.Journal) and not folder
+        )
+        return (
+            is_in_place
+            and garbage.is_own_file(name)
+            and garbage.is_dead_file(path, self.referenced, self.head)
+        )
+
+    def is_dead_log_file(self, path: str) -> bool:
+        if match := _NUMBERED.fullmatch(path):
+            return garbage.is_below_floor(int(match[1] or match[2]), self.floor)
+        folder, _, name = path.rpartition("/")
+        is_list = folder == "_checkpoints" and garbage.is_own_file(name)
+        return is_list and self.at_floor is not None and garbage.is_dead_list(name, self.at_floor)
+
+
+class _Run:
+    """One vacuum, with one cut-off for all its logs."""
+
+    def __init__(self, client: Client, cutoff_micros: int, progress: OnProgress) -> None:
+        self._site = client.site
+        self._floors = client.logs.floors
+        self._cutoff_micros = cutoff_micros
+        self._progress = progress
+
+    def counted(self, stage: str, works: Sequence[T]) -> Iterator[T]:
+        """Yield works, and report on them."""
+        for done, work in enumerate(works):
+            self._progress(Progress("logs", stage, done, len(works)))
+            yield work
+        self._progress(Progress("logs", stage, len(works), len(works)))
+
+    def prepare(self, log: Log[Any, Any]) -> _Prepared:
+        """Raise a log's horizon, and write the checkpoints that its next floor will rest on."""
+        listing, view = self._survey(log)
+        if view.number < 0:
+            # Its first entry is for whoever creates it, who may be writing files just now.
+            return _Prepared(log, listing, 0)
+        log.update(lambda held: plan_horizon(held.head, self._cutoff_micros))
+        if isinstance(view.head, journal.Journal):
+            return _Prepared(log, listing, checkpoint_state_table(self._site, log))
+        return _Prepared(log, listing, log.checkpoint_for_floor().number)
+
+    def collect(self, prepared: _Prepared) -> Vacuumed:
+        """Delete a log's dead files, now that its floor is published."""
+        log = prepared.log
+        head, referenced = log.read(lambda view: (view.head, referenced_files(log, view)))
+        verdict = _Verdict(head, referenced, *self._published(log))
+        return self._delete(log.layout.folder, prepared.listing, verdict, dry_run=False)
+
+    def foresee(self, log: Log[Any, Any]) -> Vacuumed:
+        """Count what a vacuum would delete."""
+
+        def judge(view: View[Any]) -> _Verdict:
+            head, floor = view.head, view.number
+            for action in plan_horizon(head, self._cutoff_micros) if floor >= 0 else ():
+                head, floor = _FOLDS[type(head)](head, action)[0], floor + 1
+            return _Verdict(head, referenced_files(log, replace(view, head=head)), floor, head)
+
+        listing, view = self._survey(log)
+        return self._delete(log.layout.folder, listing, log.read(judge, view), dry_run=True)
+
+    def sweep(self, folder: str, *, dry_run: bool) -> Vacuumed:
+        """Delete what killed writers have left in a folder that is not a log's."""
+        return self._delete(folder, self._site.listing(folder), None, dry_run=dry_run)
+
+    def _survey(self, log: Log[Any, Any]) -> tuple[list[Stored], View[Any]]:
+        listing = self._site.listing(log.layout.folder)
+        view = log.refresh()
+        # To take a hole for the end would be to delete the files of every entry after it.
+        if view.number < max(entries_in(log, listing), default=-1):
+            where = self._site.locate(log.layout.entry_key(view.number + 1))
+            raise damaged(where, "it is missing, though the log goes on")
+        return listing, view
+
+    def _published(self, log: Log[Any, Any]) -> tuple[int, Head | None]:
+        """Return a log's floor, which may be another vacuum's, and the head there."""
+        while floor := self._floors.known(log.layout.folder):
+            if view := log.checkpoints.read(floor):
+                return floor, view.head
+            if self._floors.fetch(log.layout.folder) == floor:
+                raise damaged(self._site.locate(log.layout.checkpoint_key(floor)), "it is missing")
+        return 0, None
+
+    def _delete(
+        self, folder: str, listing: list[Stored], verdict: _Verdict | None, *, dry_run: bool
+    ) -> Vacuumed:
+        row, doomed = Vacuumed(folder), []
+        for key, size in listing:
+            path, begun = key[len(folder) + 1 :], temporary_file_micros(key)
+            if begun is not None and begun < self._cutoff_micros:
+                row.temporary_files += 1
+            elif verdict and verdict.is_dead_data(path):
+                row.data_files += 1
+            elif verdict and verdict.is_dead_log_file(path):
+                row.log_files += 1
+            else:
+                continue
+            doomed.append(key)
+            row.bytes += size
+        if not dry_run:
+            self._site.delete(doomed)
+        return row
