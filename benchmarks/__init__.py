@@ -1,0 +1,1 @@
+"""txstore timed beside its peers. Run `python -m benchmarks --help` from the repository."""

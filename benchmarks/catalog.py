@@ -1,0 +1,56 @@
+"""The benchmarks by name, in the order in which they run and are reported."""
+
+import os
+import platform
+import tempfile
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from pkgutil import resolve_name
+
+import psutil
+
+from benchmarks.harness import Run, timed
+from benchmarks.results import Result
+
+# By name, so that each benchmark needs only its own peers to be installed.
+BENCHMARKS = {
+    "batches": "throughput:run_batches",
+    "kafka": "kafka:run_kafka",
+    "two-topics": "small_commits:run_two_topics",
+    "spark-write": "spark:run_spark_write",
+    "spark-read": "spark:run_spark_read",
+    "read-arrow": "arrow_reads:run_read_arrow",
+    "contention": "contention:run_contention",
+    "ageing": "ageing:run_ageing",
+    "scale-arrow": "scale:run_scale_arrow",
+    "scale-spark": "scale_spark:run_scale_spark",
+    "s3-commit": "s3:run_s3_commit",
+    "s3-producers": "s3:run_s3_producers",
+    "s3-batches": "s3:run_s3_batches",
+}
+_PACKAGES = ("txstore", "pyarrow", "deltalake", "pyspark", "delta-spark", "confluent-kafka")
+
+
+def measure(name: str, run: Run) -> Result:
+    """Run one benchmark in this process."""
+    load = os.getloadavg()[0]
+    seconds, findings = timed(partial(resolve_name(f"benchmarks.{BENCHMARKS[name]}"), run))
+    date = datetime.now(UTC).date().isoformat()
+    return Result(findings, run.quick, seconds, date, _machine(), load)
+
+
+def _machine() -> str:
+    # The file system matters most: on tmpfs a sync costs nothing.
+    folder = Path(tempfile.gettempdir()).resolve()
+    mounts = [
+        each for each in psutil.disk_partitions(True) if folder.is_relative_to(each.mountpoint)
+    ]
+    disk = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    packages = ", ".join(f"{package} {version(package)}" for package in _PACKAGES)
+    return (
+        f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {disk.fstype}; "
+        f"Python {platform.python_version()}, {packages}"
+    )
