@@ -56,7 +56,8 @@ def sign(end: memoryview, earlier_crc32: int = 0) -> None:
     at = _digits_at(footer)
     if footer[at : at + len(BLANK)] != BLANK.encode():
         raise RuntimeError("Arrow wrote a Parquet footer with no room for its checksums.")
-    body = b"%08x" % zlib.crc32(end[:start], earlier_crc32)
+    is_whole = len(end) <= WHOLE_FILE_BYTES
+    body = b"%08x" % (zlib.crc32(end[:start], earlier_crc32) if is_whole else 0)
     own = _footer_crc32(footer[:at] + body + footer[at + len(body) :], at)
     end[start + at : start + at + len(BLANK)] = body + own
 

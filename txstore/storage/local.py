@@ -84,6 +84,9 @@ class LocalBackend:
             _publish(draft, replace=True)
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
+        # The link decides. Looking first only spares a writer that is behind a useless sync.
+        if os.path.lexists(self._path(key)):
+            return False
         with self._draft(key) as draft:
             draft.write(data)
             return _publish(draft, replace=False)

@@ -9,12 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from txstore.errors import CorruptStoreError, StorageError, TxStoreError
 from txstore.protocol.machine import A, Change, H, Machine
 from txstore.storage.checkpoints import Checkpoints, View
+from txstore.storage.contest import Contest
 from txstore.storage.entries import Entry, Layout
 from txstore.storage.envelope import damaged
 from txstore.storage.floors import Floors
 from txstore.storage.lists import ListMissingError
 from txstore.storage.runtime import parallel
-from txstore.storage.site import Patience, Site
+from txstore.storage.site import Site
 
 T = TypeVar("T")
 
@@ -22,8 +23,6 @@ CHECKPOINT_ENTRIES = 32
 GAP_ENTRIES = 256
 """How far past the end an opening client looks for entries that should not be there."""
 READ_AHEAD_ENTRIES = 8
-CONTENTION_TIMEOUTS = 20
-"""Losing a race means that the store works, so it is borne much longer than an outage."""
 
 _logger = logging.getLogger("txstore")
 
@@ -51,6 +50,7 @@ class Log(Generic[H, A]):
         self._entry_type: Any = Entry[machine.action_type]  # type: ignore[name-defined]
         self._trusted: View[H] | None = None
         self._trusted_at = -math.inf
+        self._is_shared = False
 
     def known(self, max_age_seconds: float = math.inf) -> View[H]:
         """Return a state that was true once, with no request unless it is too old."""
@@ -88,9 +88,18 @@ class Log(Generic[H, A]):
         self._site.check_writable()
         known = self._trusted
         view, is_fresh = known or self._load(), known is None
-        walk, patience = _Walk(view, view.number), self._patience()
+        walk, contest = _Walk(view, view.number), Contest(self._site, self.layout.entries)
+        is_current = is_fresh
+        if self._is_shared and not is_fresh:
+            # Alone, a writer saves a request by assuming that nothing has changed.
+            walk, is_current = self._follow(walk), True
+        self._is_shared = walk.view.number > view.number
         while True:
+            if walk.problem:
+                view, is_fresh = self._trust(walk) or self._load(), True
+                walk = _Walk(view, view.number)
             refusal = None
+            contest.begin()
             try:
                 actions = decide(walk.view)
             except ListMissingError as error:
@@ -103,13 +112,13 @@ class Log(Generic[H, A]):
                 actions, refusal = (), error
             if actions:
                 walk, has_won = self._put(walk, actions)
-                if not has_won and not walk.problem:
-                    self._back_off(patience)
-                    walk, is_fresh = self._follow(walk), False
-                    if not walk.problem:
-                        continue
-                trusted = self._trust(walk)
-                if trusted and has_won:
+                if not has_won:
+                    self._is_shared = True
+                    if is_current:
+                        contest.back_off()
+                    walk, is_fresh, is_current = self._follow(walk), False, True
+                    continue
+                if trusted := self._trust(walk):
                     return self._checkpoint_if_due(trusted)
             elif not is_fresh:
                 # Somebody may since have changed what this answer rests on.
@@ -269,18 +278,6 @@ class Log(Generic[H, A]):
             # The entry stands, and a checkpoint only saves others time.
             _logger.warning("Could not write a checkpoint of %s: %s", self.layout.folder, error)
             return view
-
-    def _patience(self) -> Patience:
-        seconds = CONTENTION_TIMEOUTS * self._site.timeout_seconds
-        first, longest = (0.005, 0.02) if self._site.backend.remote else (0.001, 0.016)
-        return Patience(self._site.runtime, seconds, first, longest)
-
-    def _back_off(self, patience: Patience) -> None:
-        if not patience.wait():
-            raise StorageError(
-                f"Other writers kept winning {self._site.locate(self.layout.entries)}. Retry "
-                "later, or spread them over more topics or transaction groups."
-            )
 
     def _missing(self, number: int) -> CorruptStoreError:
         return damaged(self._where(number), "it is missing, though the log goes on")

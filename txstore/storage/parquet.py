@@ -11,6 +11,9 @@ from txstore.storage.envelope import damaged
 from txstore.storage.streams import output_stream
 
 ROW_GROUP_BYTES = 16 * 2**20
+ROW_GROUP_ROWS = 2**20
+TINY_ROWS = 8
+"""For so few rows, dictionaries and statistics take longer to write than the values."""
 _NAME_KEY = "txstore.name"
 
 
@@ -37,8 +40,11 @@ def rows_within(table: pa.Table, limit_bytes: int) -> int:
 def encode_parquet(table: pa.Table, name: str, compression: str) -> memoryview:
     """Return a whole file."""
     sink = pa.BufferOutputStream()
-    with _unsigned_writer(sink, table.schema, name, compression) as writer:
-        writer.write_table(table, min(rows_within(table, ROW_GROUP_BYTES), 2**20))
+    is_small = table.get_total_buffer_size() <= ROW_GROUP_BYTES
+    group_rows = ROW_GROUP_ROWS if is_small else rows_within(table, ROW_GROUP_BYTES)
+    is_tiny = table.num_rows <= TINY_ROWS
+    with _unsigned_writer(sink, table.schema, name, compression, is_tiny=is_tiny) as writer:
+        writer.write_table(table, min(group_rows, ROW_GROUP_ROWS))
     data = memoryview(sink.getvalue()).cast("B")
     checksums.sign(data)
     return data
@@ -67,13 +73,15 @@ def decode_parquet(data: bytes, name: str, where: str) -> pa.Table:
 
 @contextmanager
 def _unsigned_writer(
-    sink: pa.NativeFile, schema: pa.Schema, name: str, compression: str
+    sink: pa.NativeFile, schema: pa.Schema, name: str, compression: str, *, is_tiny: bool = False
 ) -> Iterator[pq.ParquetWriter]:
+    ordered = [] if is_tiny else [field.name for field in schema if _is_ordered(field.type)]
     with pq.ParquetWriter(
         sink,
         schema,
         compression=compression,
-        write_statistics=[field.name for field in schema if _is_ordered(field.type)],
+        use_dictionary=not is_tiny,
+        write_statistics=ordered or False,
         write_page_checksum=True,
     ) as writer:
         yield writer
