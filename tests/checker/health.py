@@ -68,5 +68,7 @@ def _is_expected(facts, cleanup, op):
             # Another vacuum's horizon may refuse a slow rewrite.
             return op.f in ("compact", "erase") and bool(facts.all("vacuum"))
         case "InvalidStateError":
+            if op.f == "subscribe":
+                return op.args["topic"] in cleanup.compacted and op.args["order"] == "commit"
             return op.f == "start" and "belongs to transaction group" in op.message
     return False

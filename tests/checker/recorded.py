@@ -93,6 +93,7 @@ class RecordedStore:
             "subscribe",
             lambda: self.store.consumer(topic, group, order=order, **options),
             topic=topic,
+            order=order,
         )
         return RecordedConsumer(self, consumer, order)
 

@@ -18,7 +18,7 @@ def check_writes(facts, cleanup):
     _check_pipelines(facts, committed)
     _check_inputs(facts, cleanup, committed)
     for op in facts.done("poll"):
-        _check_delivery(facts, op)
+        _check_delivery(facts, cleanup, op)
 
 
 def _check_record_order(facts):
@@ -161,9 +161,12 @@ def _check_drained(facts, cleanup, op, taken, surely_taken):
             facts.report("skipped input", f'group "{group}" went past {record}')
 
 
-def _check_delivery(facts, op):
-    last = {}
-    for partition, offset, _, id_, _ in op.result["rows"]:
+def _check_delivery(facts, cleanup, op):
+    last, last_of_key = {}, {}
+    for partition, offset, key, id_, _ in op.result["rows"]:
+        if op.args["topic"] in cleanup.compacted and offset < last_of_key.get(key, 0):
+            facts.report("resurrection", f"{op} delivers an older value of key {key} last")
+        last_of_key[key] = offset
         stream, rank, name = partition, offset, "reordered"
         if op.args["order"] == "commit":
             if (record := facts.records.get(id_)) is None or record.transaction.stamp is None:

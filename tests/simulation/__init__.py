@@ -1,0 +1,1 @@
+"""Runs the real client code on simulated storage, clocks and threads."""

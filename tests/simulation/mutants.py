@@ -1,0 +1,446 @@
+"""Each rule that the promises rest on, a way to break it, and the story that then fails.
+
+A mutant edits the text of one or two functions for the length of a block. The text is matched as
+`ast.unparse` spells it: a statement a line, single quotes, and no comments.
+"""
+
+import ast
+import inspect
+import pkgutil
+import textwrap
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import NamedTuple
+
+
+class Mutant(NamedTuple):
+    rule: str
+    edits: list
+    """A function under `txstore`, some of its text, and what takes its place."""
+    story: str
+    anomaly: str
+
+    @contextmanager
+    def applied(self):
+        with ExitStack() as undo:
+            for name, old, new in self.edits:
+                function = pkgutil.resolve_name(f"txstore.{name}")
+                undo.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = _edited(function, old, new)
+            yield
+
+
+def _edited(function, old, new):
+    source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    if source.count(old) != 1:
+        raise LookupError(f"Update this mutant: {old!r} is not exactly once in\n{source}")
+    module = compile(source.replace(old, new), f"<mutant of {function.__qualname__}>", "exec")
+    return next(
+        each
+        for each in module.co_consts
+        if isinstance(each, CodeType) and each.co_name == function.__name__
+    )
+
+
+def _rule(rule, function, old, new, story, anomaly, *more):
+    return Mutant(rule, [(function, old, new), *more], story, anomaly)
+
+
+MUTANTS = [
+    _rule(
+        "a put that stored nothing tries the same number again",
+        "storage.site:Site.claim",
+        "self.retry(lambda: self.backend.put_if_absent(key, data))",
+        "self.retry(lambda keys=iter([key, key.replace('01.json', '02.json')]): "
+        "self.backend.put_if_absent(next(keys), data))",
+        "a_put_that_stored_nothing_tries_the_same_number",
+        "corrupt store",
+    ),
+    _rule(
+        "an entry must follow the token that its reader holds",
+        "storage.log:Log.fold",
+        "entry.previous != view.token",
+        "False",
+        "a_stray_entry_below_the_floor_leads_nobody_astray",
+        "corrupt store",
+    ),
+    _rule(
+        "a commit that may have landed is unknown, not failed",
+        "client.publication:Publication.decide",
+        "raise CommitUnknownError(f'{name} may or",
+        "raise TransactionAbortedError(f'{name} may or",
+        "a_commit_with_no_answer_is_unknown_and_then_stands",
+        "contradiction",
+    ),
+    _rule(
+        "a floor file holds every log's floor",
+        "storage.floors:Floors.publish",
+        "raised = floors | ",
+        "raised = {log: n for log, n in floors.items() if log in wanted} | ",
+        "a_slow_vacuum_neither_lowers_nor_drops_a_floor",
+        "corrupt store",
+    ),
+    _rule(
+        "a floor file never lowers a floor",
+        "storage.floors:Floors.publish",
+        "if n > floors.get(log, 0)",
+        "if n",
+        "a_slow_vacuum_neither_lowers_nor_drops_a_floor",
+        "corrupt store",
+    ),
+    _rule(
+        "a manifest is acknowledged only once the floor is checked",
+        "storage.log:Log._trust",
+        "> max(walk.anchor, 0)",
+        "< 0",
+        "a_manifest_written_under_a_collected_number_is_written_again",
+        "lost write",
+    ),
+    _rule(
+        "a commit causes markers only once the floor is checked",
+        "storage.log:Log._trust",
+        "> max(walk.anchor, 0)",
+        "< 0",
+        "a_commit_written_under_a_collected_number_is_written_again",
+        "lost write",
+    ),
+    _rule(
+        "a read is answered only once the floor is checked",
+        "storage.log:Log._trust",
+        "> max(walk.anchor, 0)",
+        "< 0",
+        "a_paused_reader_does_not_take_a_collected_entry_for_the_end",
+        "stale read",
+    ),
+    _rule(
+        "an id stays in the group of its first use",
+        "client.client:Client.bind",
+        "if group not in (None, bound):",
+        "bound = wanted\n    if False:",
+        "an_id_cannot_escape_fencing_in_another_group",
+        "zombie",
+    ),
+    _rule(
+        "a journal file is written again if a race changes its rows",
+        "client.coordinator:Command._decide",
+        "held != rows",
+        "not held",
+        "a_journal_file_is_written_again_when_a_race_changes_its_rows",
+        "inconsistent commit order",
+    ),
+    _rule(
+        "a command affects no transaction but the one that it names",
+        "protocol.transactions:plan_complete",
+        "row.number != number",
+        "False",
+        "a_late_helper_does_not_complete_the_next_transaction",
+        "corrupt store",
+    ),
+    _rule(
+        "a step under an older epoch is refused",
+        "protocol.transactions:check_epoch",
+        "known.row.epoch != ticket.epoch",
+        "False",
+        "a_replaced_producer_commits_nothing",
+        "zombie",
+        ("protocol.transactions:commit_stamp", "known.row.epoch - ticket.epoch", "0"),
+    ),
+    _rule(
+        "one entry marks all of a topic's registered partitions",
+        "protocol.appends:plan_markers",
+        "for index in partitions if",
+        "for index in partitions[:1] if",
+        "a_commit_takes_every_partition_and_every_flush",
+        "corrupt store",
+    ),
+    _rule(
+        "earlier prepared commits are marked first",
+        "client.coordinator:Coordinator.mark",
+        "if row in commits",
+        "if False",
+        "markers_follow_the_order_of_commits",
+        "inconsistent commit order",
+    ),
+    _rule(
+        "a key is tested in the decision to commit",
+        "client.coordinator:Coordinator.commit_command",
+        "is_repeat=is_repeat",
+        "is_repeat=False",
+        "a_key_that_is_still_committing_is_not_committed_again",
+        "duplicate",
+    ),
+    _rule(
+        "an empty transaction still commits its key",
+        "client.publication:Publication.publish",
+        "has_key or self.ticket",
+        "self.ticket",
+        "an_empty_transaction_uses_up_its_key",
+        "duplicate",
+    ),
+    _rule(
+        "a repeat of a transaction's own commit succeeds",
+        "protocol.transactions:plan_commit",
+        "commit_stamp(journal, ticket) is not None",
+        "False",
+        "a_commit_with_no_answer_is_unknown_and_then_stands",
+        "aborted read",
+    ),
+    _rule(
+        "a known key aborts its transaction in the log",
+        "protocol.transactions:plan_commit",
+        "[_abort(row, 'duplicate', commit.at_micros)]",
+        "[]",
+        "a_key_that_is_still_committing_is_not_committed_again",
+        "unexpected error",
+    ),
+    _rule(
+        "a transaction publishes only once the one before has committed",
+        "client.transaction:Transaction._follow_previous",
+        "previous._phase != 'committed'",
+        "False",
+        "a_pipeline_stops_at_its_first_failure",
+        "gap",
+    ),
+    _rule(
+        "an append of a closed transaction is refused",
+        "protocol.producers:Producers.is_repeat",
+        "self.is_closed(writer)",
+        "False",
+        "a_closed_transaction_is_remembered_past_every_vacuum",
+        "corrupt store",
+    ),
+    _rule(
+        "each append has the next number",
+        "client.publication:Publication._append",
+        "= sequence + 1",
+        "= sequence",
+        "a_commit_takes_every_partition_and_every_flush",
+        "lost write",
+    ),
+    _rule(
+        "appends are numbered from zero in each topic",
+        "client.publication:Publication._append",
+        "self._topic_appends.get(settings.name, 0)",
+        "sum(self._topic_appends.values())",
+        "a_commit_takes_every_partition_and_every_flush",
+        "unexpected error",
+    ),
+    _rule(
+        "a repeated number adds nothing",
+        "protocol.producers:Producers.is_repeat",
+        "return sequence == last",
+        "return False",
+        "a_repeated_append_adds_nothing",
+        "duplicate",
+    ),
+    _rule(
+        "an append of a file older than the horizon is refused",
+        "protocol.producers:check_horizon",
+        "begun_micros < horizon_micros",
+        "False",
+        "files_staged_before_a_vacuum_are_refused",
+        "corrupt store",
+    ),
+    _rule(
+        "a rewrite to a file older than the horizon is refused",
+        "protocol.rewrites:is_intact",
+        "not is_older(name, horizon_micros)",
+        "True",
+        "a_merge_that_vacuum_overtook_is_refused",
+        "corrupt store",
+    ),
+    _rule(
+        "vacuum deletes only behind a horizon that it has committed",
+        "maintenance.vacuum:_Run.prepare",
+        "plan_horizon(held.head, self._cutoff_micros)",
+        "[]",
+        "files_staged_before_a_vacuum_are_refused",
+        "corrupt store",
+        ("protocol.garbage:is_dead_file", "committed.horizon_micros", "2 ** 62"),
+    ),
+    _rule(
+        "vacuum forgets only producers without an id",
+        "protocol.producers:Producers.after_horizon",
+        "state.writer.transactional_id is None",
+        "True",
+        "a_closed_transaction_is_remembered_past_every_vacuum",
+        "corrupt store",
+    ),
+    _rule(
+        "only vacuum deletes files",
+        "client.plain_producer:PlainProducer._append",
+        "raise CommitUnknownError(",
+        "self._client.site.delete([f'topics/{topic}/{each.path}' for each in files])"
+        "\n        raise CommitUnknownError(",
+        "a_writer_that_gave_up_leaves_its_files_for_a_late_append",
+        "corrupt store",
+    ),
+    _rule(
+        "the horizon holds for the state table's files",
+        "client.coordinator:Command._decide",
+        "is_older(name, journal.horizon_micros)",
+        "False",
+        "a_journal_file_is_written_again_when_the_horizon_passes_it",
+        "corrupt store",
+    ),
+    _rule(
+        "a checkpoint writes old lists again",
+        "storage.lists:_join_from",
+        "is_older(ref.name, horizon_micros)",
+        "False",
+        "a_checkpoint_names_no_list_that_vacuum_may_delete",
+        "corrupt store",
+    ),
+    _rule(
+        "a list is deleted only behind the horizon at the published floor",
+        "maintenance.vacuum:_Verdict.is_dead_log_file",
+        "is_dead_list(name, self.at_floor)",
+        "is_dead_list(name, self.head)",
+        "a_list_outlives_a_horizon_that_has_no_floor_yet",
+        "corrupt store",
+    ),
+    _rule(
+        "offsets move only from the committed position",
+        "protocol.offsets:plan_offsets",
+        "current != start",
+        "False",
+        "the_second_worker_to_commit_an_input_is_refused",
+        "duplicate",
+    ),
+    _rule(
+        "offsets are refused while another transaction's are pending",
+        "protocol.offsets:plan_offsets",
+        "group.pending.get(source)",
+        "None",
+        "a_worker_cannot_take_an_input_that_another_is_committing",
+        "duplicate",
+    ),
+    _rule(
+        "offsets outside a transaction are tested too",
+        "protocol.offsets:plan_offsets",
+        "current != start",
+        "current != start and writer.transactional_id",
+        "a_plain_commit_cannot_take_an_input_twice",
+        "duplicate",
+    ),
+    _rule(
+        "offsets outside a transaction are numbered",
+        "protocol.offsets:plan_offsets",
+        "if group.producers.is_repeat(",
+        "if writer.transactional_id and group.producers.is_repeat(",
+        "a_plain_commit_with_no_answer_can_be_repeated",
+        "skipped input",
+    ),
+    _rule(
+        "a snapshot reads topics after the state logs",
+        "client.snapshot:Snapshot._plan",
+        "log.read(load)",
+        "log.read(load, log.known())",
+        "a_snapshot_reads_its_topics_after_the_state_logs",
+        "torn transaction",
+    ),
+    _rule(
+        "a snapshot shows a prepared commit that lacks its marker",
+        "protocol.planner:_as_decided",
+        "cut.prepared.get(taken.writer)",
+        "None",
+        "a_commit_that_died_half_marked_is_whole_for_everyone",
+        "torn transaction",
+    ),
+    _rule(
+        "a snapshot shows no stamp beyond its cut",
+        "protocol.planner:Window.bounds",
+        "self.cuts is None",
+        "True",
+        "a_commit_between_two_reads_of_a_snapshot_is_in_neither",
+        "future read",
+    ),
+    _rule(
+        "a snapshot keeps each topic's state from its first read",
+        "client.snapshot:Snapshot._plan",
+        "self._states.get(topic) or",
+        "self._states.clear() or",
+        "a_snapshot_gives_the_same_plain_records_twice",
+        "unrepeatable read",
+    ),
+    _rule(
+        "key compaction records the highest stamps that it read",
+        "protocol.cleanup:stamps_read",
+        "return highest",
+        "return {}",
+        "a_snapshot_expires_rather_than_lose_a_compacted_key",
+        "stale read",
+    ),
+    _rule(
+        "a compacted topic refuses commit order",
+        "client.feed:Feed.__init__",
+        "settings.is_compacted",
+        "False",
+        "a_compacted_topic_is_not_read_in_commit_order",
+        "resurrection",
+    ),
+    _rule(
+        "loss in commit order is judged by place",
+        "protocol.delivery:check_position",
+        "rank(position) <= partition.lost_last",
+        "position.place < partition.lost_end",
+        "retention_behind_a_position_is_still_a_loss_in_commit_order",
+        "skipped input",
+    ),
+    _rule(
+        "a merge takes only neighbours",
+        "protocol.merging:plan_merges",
+        "Step.of(contents, files, stable_end)",
+        "Step.of(contents, files[::2], stable_end)",
+        "a_merge_keeps_offsets_and_their_order",
+        "reordered",
+    ),
+    _rule(
+        "a merge forgets only ranges below the stable offset that it read",
+        "protocol.rewrites:is_settled",
+        "taken.end <= stable_end",
+        "True",
+        "an_abort_in_the_middle_of_a_merge_stays_hidden",
+        "aborted read",
+    ),
+    _rule(
+        "a merge forgets only ranges in its inputs",
+        "protocol.rewrites:ranges_of",
+        "contents.ranges_in(files[0].start, files[-1].end)",
+        "contents.ranges",
+        "an_abort_stays_hidden_when_one_of_its_two_files_is_merged",
+        "aborted read",
+    ),
+    _rule(
+        "key compaction stops at the last stable offset",
+        "protocol.cleanup:compaction_end",
+        "partition.last_stable_offset",
+        "partition.end",
+        "key_compaction_leaves_undecided_records_alone",
+        "lost write",
+    ),
+    _rule(
+        "key compaction goes oldest first",
+        "protocol.cleanup:oldest_first",
+        "each.step.start",
+        "-each.step.start",
+        "a_deleted_key_stays_deleted_when_compaction_is_killed",
+        "resurrection",
+    ),
+    _rule(
+        "key compaction ends at its first refused step",
+        "protocol.cleanup:is_blocked",
+        "step.partition in refused_partitions",
+        "False",
+        "a_deleted_key_stays_deleted_when_a_step_is_refused",
+        "resurrection",
+    ),
+    _rule(
+        "an aborted record displaces nothing",
+        "protocol.cleanup:contenders",
+        "'read_committed'",
+        "'read_uncommitted'",
+        "an_aborted_record_displaces_nothing",
+        "lost write",
+    ),
+]

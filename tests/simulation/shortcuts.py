@@ -1,0 +1,28 @@
+"""Spares most runs the cost of encoding the logs' own Parquet files, which is half of their time.
+
+The same objects are put, got and deleted, but each holds only its name, and the table waits here.
+Data files are always real.
+"""
+
+import sys
+
+from txstore.storage import parquet, staging
+
+
+def skip_log_parquet(world):
+    tables, decode_really = {}, parquet.decode_parquet
+
+    def encode(table, name, *_, **__):
+        key = f"{name} {len(tables)}".encode()
+        tables[key] = table
+        return key
+
+    def decode(data, *arguments, **options):
+        return tables[data] if data in tables else decode_really(data, *arguments, **options)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("txstore.") and module not in (parquet, staging):
+            if getattr(module, "encode_parquet", None) is parquet.encode_parquet:
+                world.tune(module, encode_parquet=encode)
+            if getattr(module, "decode_parquet", None) is decode_really:
+                world.tune(module, decode_parquet=decode)

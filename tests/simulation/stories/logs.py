@@ -1,0 +1,154 @@
+"""The numbered log: lost replies, floors and checkpoints."""
+
+from tests.simulation.story import (
+    FLOOR,
+    Step,
+    attempt,
+    committed,
+    entry,
+    journal_row,
+    staged,
+)
+from txstore import CommitUnknownError
+
+
+def _plain(story, name, topic, keys):
+    client = story.client(name)
+    batch = client.plain_producer().begin()
+    return client, batch, batch.write(topic, keys)
+
+
+def a_put_whose_reply_is_lost_leaves_one_copy(story):
+    story.topics("t")
+    a, producer = story.producer("a")
+    with (
+        story.failing(a, entry("append", "t"), applied=True, times=1),
+        story.failing(a, journal_row("commit"), applied=True, times=1),
+    ):
+        transaction = committed(producer, t="xy")
+    assert story.read("t", "read_uncommitted") == story.read("t") == transaction.ids["t"]
+
+
+def a_put_that_stored_nothing_tries_the_same_number(story):
+    story.topics("t")
+    n, batch, ids = _plain(story, "n", "t", "x")
+    with story.failing(n, entry("append", "t"), times=1) as failed:
+        batch.commit()
+    assert story.read("t") == ids
+    assert failed[0].key in story.objects
+
+
+def a_repeated_append_adds_nothing(story):
+    story.topics("t")
+    n, batch, ids = _plain(story, "n", "t", "xy")
+    with story.failing(n, entry("append", "t"), applied=True):
+        first = attempt(batch.commit)
+    later = story.append("t", "z")
+    story.read("t")
+    # With the entry itself collected, only the state can tell that this is a repeat.
+    story.admin.vacuum(3600)
+    batch.commit()
+    assert first is CommitUnknownError
+    assert story.read("t") == ids + later
+    assert story.offsets("t") == [0, 1, 2]
+
+
+def a_manifest_written_under_a_collected_number_is_written_again(story):
+    story.topics("t")
+    n, batch, ids = _plain(story, "n", "t", "x")
+    paused = story.pause(n, batch.commit, before=entry("append", "t"))
+    others = story.append("t", "y") + story.append("t", "z")
+    story.admin.vacuum(3600)
+    assert paused.resume() is None
+    assert story.read("t") == others + ids
+
+
+def a_commit_written_under_a_collected_number_is_written_again(story):
+    story.topics("t")
+    a, producer = story.producer("a")
+    slow = staged(producer, t="x")
+    paused = story.pause(a, slow.commit, before=journal_row("commit"))
+    fast = committed(story.producer("b")[1], t="y")
+    story.admin.vacuum(3600)
+    receipt = paused.resume()
+    assert story.read("t") == slow.ids["t"] + fast.ids["t"]
+    assert receipt.number == 1
+
+
+def a_paused_reader_does_not_take_a_collected_entry_for_the_end(story):
+    story.topics("t")
+    reader = story.client("reader")
+    reader.read("t")
+    ids = story.append("t", "x") + story.append("t", "y")
+    story.admin.vacuum(3600)
+    assert reader.read("t", "read_uncommitted")[0] == ids
+
+
+def a_stray_entry_below_the_floor_leads_nobody_astray(story):
+    story.topics("t")
+    m, first, first_ids = _plain(story, "m", "t", "x")
+    _, second, second_ids = _plain(story, "n", "t", "y")
+    real = story.append("t", "abc")
+    story.admin.vacuum(3600)
+    stray = story.pause(m, first.commit, after=entry("append", "t"))
+    second.commit()
+    stray.resume()
+    assert story.read("t") == real + second_ids + first_ids
+
+
+def a_slow_vacuum_neither_lowers_nor_drops_a_floor(story):
+    story.topics("t")
+    story.append("t", "x")
+    slow = story.client("slow")
+    paused = story.pause(slow, lambda: slow.vacuum(3600), before=FLOOR)
+    story.topics("u")
+    sleepers = [_plain(story, f"sleeper-{topic}", topic, "s") for topic in "tu"]
+    for topic in "tutu":
+        story.append(topic, "y")
+    story.admin.vacuum(3600)
+    paused.resume()
+    for topic, (_, batch, ids) in zip("tu", sleepers, strict=True):
+        batch.commit()
+        assert story.read(topic)[-1:] == ids
+
+
+def a_list_outlives_a_horizon_that_has_no_floor_yet(story):
+    story.topics("t")
+    ids = story.append("t", "x")
+    story.admin.vacuum(3600)
+    ids += story.append("t", "y")
+    gentle, harsh = story.client("gentle"), story.client("harsh")
+    paused = story.pause(gentle, lambda: gentle.vacuum(3600), after=FLOOR)
+    story.pause(harsh, harsh.vacuum, before=Step("put", "topics/t/_checkpoints/")).kill()
+    paused.resume()
+    assert story.read("t") == ids
+
+
+def a_checkpoint_names_no_list_that_vacuum_may_delete(story):
+    story.topics("t")
+    ids = story.append("t", "x")
+    story.admin.vacuum()
+    ids += story.append("t", "y")
+    story.admin.vacuum()
+    assert story.read("t") == ids
+
+
+def a_journal_file_is_written_again_when_a_race_changes_its_rows(story):
+    story.topics("t")
+    a, producer = story.producer("a")
+    paused = story.pause(a, staged(producer, t="x").commit, before=journal_row("commit"))
+    fast = staged(story.producer("b")[1], t="y").commit()
+    slow = paused.resume()
+    story.admin.journal()
+    assert slow.committed_at > fast.committed_at
+
+
+def a_journal_file_is_written_again_when_the_horizon_passes_it(story):
+    story.topics("t")
+    a, producer = story.producer("a")
+    transaction = staged(producer, t="x")
+    paused = story.pause(a, transaction.commit, before=journal_row("commit"))
+    story.admin.vacuum()
+    paused.resume()
+    story.admin.journal()
+    assert story.read("t") == transaction.ids["t"]

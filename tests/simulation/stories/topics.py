@@ -1,0 +1,39 @@
+"""Topics that change or go away under their clients."""
+
+from tests.checker.recorded import NOTE
+from tests.simulation.story import attempt, committed, entry, flushed, staged
+from txstore import TransactionAbortedError
+
+
+def records_staged_for_a_deleted_topic_do_not_reach_its_successor(story):
+    story.topics("t", "u")
+    transaction = staged(story.producer("a")[1], t="x", u="y")
+    story.admin.delete_topic("t")
+    story.topics("t")
+    assert attempt(transaction.commit) is TransactionAbortedError
+    assert story.read("t") == story.read("u") == []
+
+
+def a_transaction_ends_though_one_of_its_topics_is_deleted(story):
+    story.topics("t", "u", partitions=2)
+    _, producer = story.producer("a")
+    transaction = flushed(producer, t="abcdef", u="y")
+    story.admin.delete_topic("t")
+    transaction.commit()
+    story.topics("t")
+    assert story.read("u") == transaction.ids["u"]
+    assert committed(producer, t="z").ids["t"] == story.read("t")
+
+
+def a_merge_keeps_a_column_that_was_added_meanwhile(story):
+    story.topics("t")
+    ids = story.append("t", "x") + story.append("t", "y")
+    m = story.client("m")
+    paused = story.pause(m, lambda: m.compact("t"), before=entry("rewrite", "t"))
+    story.admin.alter_topic("t", add_columns=[NOTE])
+    batch = story.admin.plain_producer().begin()
+    ids += batch.write("t", "zz", note=True)
+    batch.commit()
+    paused.resume()
+    m.compact("t")
+    assert story.read("t") == ids

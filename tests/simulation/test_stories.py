@@ -1,0 +1,27 @@
+import pytest
+
+from tests.simulation.mutants import MUTANTS, Mutant
+from tests.simulation.stories import STORIES
+from tests.simulation.story import tell
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_story_keeps_every_promise(name):
+    # The seed only decides which of two parallel requests comes first.
+    for seed in range(3):
+        anomalies, trace = tell(STORIES[name], seed)
+        assert not anomalies, "\n".join([trace, *map(str, anomalies)])
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.rule)
+def test_checker_catches_a_broken_rule(mutant):
+    with mutant.applied():
+        anomalies, trace = tell(STORIES[mutant.story])
+    names = {anomaly.name for anomaly in anomalies}
+    assert mutant.anomaly in names, "\n".join([trace, *map(str, anomalies)])
+
+
+def test_mutant_fails_loudly_once_its_text_has_gone():
+    stale = Mutant("", [("protocol.machine:plan_horizon", "no such text", "")], "", "")
+    with pytest.raises(LookupError, match="Update this mutant"), stale.applied():
+        pass
