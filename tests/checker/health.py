@@ -11,7 +11,7 @@ _EXPECTED = {
     "close": _WRITING,
     "abort": {"ProducerFencedError", "CommitUnknownError"},
     "create_topic": {"InvalidStateError"},
-    "alter_topic": {"InvalidStateError"},
+    "alter_topic": {"InvalidStateError", "SchemaError"},
     "fence": {"NotFoundError"},
 }
 _READING = {"read", "poll", "describe", "drained"}

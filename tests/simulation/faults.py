@@ -25,6 +25,11 @@ class Network:
 
     def __init__(self, world):
         self.world = world
+        self.thread_seconds = 0
+
+    def thread_delay(self):
+        """Return how long a new thread takes to begin."""
+        return self.thread_seconds + self.delay()
 
     def delay(self):
         return LATENCY_SECONDS * self.world.random.random()
@@ -44,6 +49,12 @@ class FaultyNetwork(Network):
             fault: rate * level * random.choice((0, 0.3, 1, 2)) for fault, rate in FAULTS.items()
         }
         self._bounds = list(accumulate(self.rates.values()))
+
+    def thread_delay(self):
+        if self._random.random() >= WRITE_FACTOR * self.rates["pause before"]:
+            return self.delay()
+        self.injected["slow thread"] += 1
+        return self._long_while()
 
     def send(self, request):
         process, is_write = request.process, request.verb in ("put", "claim", "delete")

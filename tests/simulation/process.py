@@ -63,7 +63,7 @@ class Process:
 
     def spawn(self, work):
         self.check_alive()
-        return self._scheduler.spawn(work, self.world.network.delay())
+        return self._scheduler.spawn(work, self.world.network.thread_delay())
 
     def detach(self, work):
         self.tasks.append(task := self.spawn(work))

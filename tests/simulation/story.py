@@ -144,6 +144,15 @@ class Story(World):
         """Begin a call, and return once it has reached a request."""
         return Paused(self, client, before or after, work, is_after=before is None)
 
+    def slow(self, client, step, *, seconds):
+        """Hold some requests up from now on."""
+
+        def delay(request):
+            client.process.sleep(seconds)
+            return request.apply("slowly")
+
+        self.network.traps.append((client.process, step, delay))
+
     @contextmanager
     def failing(self, client, step, *, applied=False, times=math.inf):
         """Fail some requests, before or after their effect. Yield them, to be applied late."""

@@ -58,6 +58,8 @@ class Cursor:
     def __init__(self, client: Client, group: str, topic: str) -> None:
         self.group = group
         self.positions: dict[int, Position] = {}
+        self.rewinds = 0
+        """How often it has been rewound, by which a transaction tells that its polls are void."""
         self._client = client
         self._topic = topic
         self._committed: dict[int, Offset | None] = {}
@@ -66,6 +68,7 @@ class Cursor:
         self._writer = fresh_writer(client)
         self._sequence = 0
         self._unsettled: tuple[Mapping[str, Move], int] | None = None
+        self._doubt: CommitUnknownError | None = None
 
     def load(
         self,
@@ -75,7 +78,7 @@ class Cursor:
     ) -> bool:
         """Fetch the positions that are lacking. Return False if `seconds` ran out first."""
         if self._is_rewound:
-            self._is_rewound, self.positions = False, {}
+            self._is_rewound, self._doubt, self.positions = False, None, {}
         lacking = {input_name(self._topic, at): at for at in partitions if at not in self.positions}
         if not lacking:
             return True
@@ -88,14 +91,18 @@ class Cursor:
 
     def rewind(self) -> None:
         """Go back to the committed positions at the next use. Any thread may call it."""
+        self.rewinds += 1
         self._is_rewound = True
 
-    def claim(self) -> dict[str, Move]:
-        """Return the moves made since the last claim, and go on as if they will commit."""
+    def claim(self, rewinds: int) -> dict[str, Move]:
+        """Return the moves made since the last claim, and go on as if they will commit.
+
+        `rewinds` is their count as of the first poll that the caller is about to commit.
+        """
         moved = {at: now for at, now in self.positions.items() if now != self._claimed[at]}
-        if moved and self._is_rewound:
+        if rewinds != self.rewinds or (moved and self._is_rewound):
             raise TransactionAbortedError(
-                f'The consumer of group "{self.group}" was rewound after its last poll, so those '
+                f'The consumer of group "{self.group}" was rewound after it was polled, so those '
                 "records cannot be committed. Poll again."
             )
         moves = {input_name(self._topic, at): (self._committed[at], to) for at, to in moved.items()}
@@ -106,9 +113,12 @@ class Cursor:
     def commit(self) -> None:
         """Commit the positions outside any transaction."""
         self._client.site.check_writable()
+        if self._doubt:
+            # With nothing left to send, a repeat would otherwise pass for a success.
+            raise CommitUnknownError(*self._doubt.args)
         self._settle()
         horizon = self._client.logs.consumer_group(self.group).known().head.horizon_micros
-        if moves := self.claim():
+        if moves := self.claim(self.rewinds):
             self._unsettled = moves, max(self._client.runtime.now_micros(), horizon)
             self._settle()
 
@@ -127,8 +137,9 @@ class Cursor:
                 f'The offsets of group "{self.group}" may or may not have been committed. '
                 f"Call commit() again. {error}"
             ) from error
-        except (TransactionAbortedError, CommitUnknownError):
+        except (TransactionAbortedError, CommitUnknownError) as error:
             self._unsettled = None
+            self._doubt = error if isinstance(error, CommitUnknownError) else None
             self.rewind()
             raise
         self._unsettled, self._sequence = None, self._sequence + 1

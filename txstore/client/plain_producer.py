@@ -53,7 +53,7 @@ class PlainProducer:
         """Publish what is staged, topic by topic.
 
         After a `StorageError` or a `CommitUnknownError`, call it again: no record is lost
-        or repeated.
+        or repeated. If vacuum has made the outcome unknowable, every later call says so too.
         """
         self._settle()
         self._unsettled = {held[0].name: held for held in self._outbox.take()}
@@ -80,9 +80,15 @@ class PlainProducer:
         return self._outbox
 
     def _settle(self) -> None:
-        parallel(self._client.runtime, [partial(self._append, topic) for topic in self._unsettled])
+        topics = list(self._unsettled)
+        answers = parallel(self._client.runtime, [partial(self._append, topic) for topic in topics])
+        # Refused records must not hold up later ones, but they go only as the caller is told.
+        self._unsettled = {}
+        if refusals := [error for error in answers if error]:
+            raise type(refusals[0])(" ".join(map(str, refusals))) from None
 
-    def _append(self, topic: str) -> None:
+    def _append(self, topic: str) -> TransactionAbortedError | NotFoundError | None:
+        """Publish one topic's files, or return why it will never take them."""
         settings, files = self._unsettled[topic]
         sequence = self._sequences.get(topic, 0)
         try:
@@ -92,9 +98,8 @@ class PlainProducer:
                 f'Records may or may not have reached topic "{topic}". Call flush() again, which '
                 f"will not repeat them. {error}"
             ) from error
-        except (TransactionAbortedError, NotFoundError, CommitUnknownError):
-            # The topic has refused these records for good, and they must not hold up later ones.
-            del self._unsettled[topic]
-            raise
+        except (TransactionAbortedError, NotFoundError) as refusal:
+            return refusal
         self._sequences[topic] = sequence + 1
         del self._unsettled[topic]
+        return None

@@ -50,7 +50,7 @@ class Transaction:
         self._session = session
         self._publication = publication
         self._outbox = outbox
-        self._cursors = cursors
+        self._cursors = {cursor: cursor.rewinds for cursor in cursors}
         self._previous = previous
         self._moves: dict[str, dict[str, Move]] = {}
         self._phase: _Phase = "open"
@@ -156,9 +156,12 @@ class Transaction:
     def _close(self) -> None:
         """Do the part of a commit that touches what the caller's thread goes on using."""
         with self._aborting_on_failure():
-            if not self.already_committed:
-                for cursor in self._cursors:
-                    self._add_moves(cursor.group, cursor.claim())
+            if self.already_committed:
+                # Left to the background, this could come after the next transaction's claim.
+                self._rewind()
+            else:
+                for cursor, rewinds in self._cursors.items():
+                    self._add_moves(cursor.group, cursor.claim(rewinds))
             self._outbox.seal()
             self._phase = "publishing"
 
@@ -172,10 +175,11 @@ class Transaction:
         if self.receipt is None:
             with self._aborting_on_failure():
                 receipt = self._publication.decide()
-            if self.already_committed or receipt.already_committed:
+            if receipt.already_committed:
                 self.already_committed = True
-                receipt = Receipt(receipt.transactional_id, already_committed=True)
                 self._rewind()
+            elif self.already_committed:
+                receipt = Receipt(receipt.transactional_id, already_committed=True)
             self.receipt, self._phase = receipt, "committed"
         return self.receipt
 

@@ -62,7 +62,8 @@ class Producers(Struct, frozen=True, omit_defaults=True):
             if begun_micros <= self.forgotten_micros:
                 raise CommitUnknownError(
                     "A write without a transactional id was paused for longer than vacuum's grace "
-                    "period, and may or may not be in the log. Read the log before repeating it."
+                    "period, and may or may not be in the log. Read the log to find out, and go "
+                    "on with a new producer, or poll the consumer again."
                 )
             return False
         last = state.sequence if state and state.writer.number == writer.number else -1

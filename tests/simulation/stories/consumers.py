@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from tests.simulation.story import OFFSETS, attempt, committed, flushed, journal_row
+from tests.simulation.story import OFFSETS, attempt, committed, flushed, journal_row, staged
 from txstore import CommitUnknownError, DataLossError, InvalidStateError, TransactionAbortedError
 
 
@@ -90,3 +90,57 @@ def retention_behind_a_position_is_still_a_loss_in_commit_order(story):
     story.wait(10)
     story.admin.compact("t")
     assert attempt(consumer.poll) is DataLossError
+
+
+def a_plain_commit_that_vacuum_left_in_doubt_never_passes_for_done(story):
+    story.topics("in")
+    story.append("in", "x")
+    c = story.client("c", skew_seconds=-10)
+    consumer = story.consumer(c, "in")
+    other = story.consumer(story.admin, "in").begin()
+    other.poll()
+    other.commit()
+    ids = story.append("in", "y")
+    polls = consumer.begin()
+    polls.poll()
+    paused = story.pause(c, polls.commit, before=OFFSETS)
+    story.admin.vacuum()
+    assert paused.resume() is CommitUnknownError
+    assert attempt(polls.commit) is CommitUnknownError
+    again = consumer.begin()
+    assert again.poll() == ids
+    again.commit()
+
+
+def records_polled_before_a_rewind_are_not_committed_after_it(story):
+    story.topics("in", "out")
+    story.append("in", "wxyz")
+    a, producer = story.producer("a")
+    consumer = story.consumer(a, "in")
+    staged(producer, once="day").commit_async()
+    story.slow(a, journal_row("duplicate"), seconds=0.5)
+    # This one turns out to be a repeat, and so rewinds the consumer under the next.
+    repeat = producer.begin(consumer, once="day")
+    repeat.poll(max_records=2)
+    repeat.commit_async()
+    last = producer.begin(consumer)
+    assert len(last.poll(max_records=2)) == 2
+    story.wait(1)
+    last.poll(max_records=1)
+    assert attempt(last.commit) is TransactionAbortedError
+
+
+def a_known_repeat_gives_its_records_back_before_the_next_poll(story):
+    story.topics("in")
+    ids = story.append("in", "wxyz")
+    a, producer = story.producer("a")
+    consumer = story.consumer(a, "in")
+    committed(producer, once="day")
+    story.network.thread_seconds = 1
+    repeat = producer.begin(consumer, once="day")
+    repeat.poll(max_records=2)
+    repeat.commit_async()
+    last = producer.begin(consumer)
+    polled = last.poll()
+    last.commit()
+    assert polled == ids

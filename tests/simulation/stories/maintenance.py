@@ -145,3 +145,16 @@ def a_merge_does_not_bring_back_what_was_erased_meanwhile(story):
     story.admin.erase("t", "x")
     paused.resume()
     assert story.read("t", "read_uncommitted") == kept
+
+
+def a_flush_that_vacuum_left_in_doubt_never_passes_for_done(story):
+    story.topics("t")
+    n = story.client("n")
+    batch = n.plain_producer().begin()
+    batch.write("t", "x")
+    paused = story.pause(n, batch.commit, before=entry("append", "t"))
+    ids = story.append("t", "y")
+    story.admin.vacuum()
+    assert paused.resume() is CommitUnknownError
+    assert attempt(batch.commit) is CommitUnknownError
+    assert story.read("t") == ids

@@ -1,8 +1,10 @@
 """Topics that change or go away under their clients."""
 
+import pytest
+
 from tests.checker.recorded import NOTE
 from tests.simulation.story import attempt, committed, entry, flushed, staged
-from txstore import TransactionAbortedError
+from txstore import CommitUnknownError, NotFoundError, TransactionAbortedError
 
 
 def records_staged_for_a_deleted_topic_do_not_reach_its_successor(story):
@@ -37,3 +39,19 @@ def a_merge_keeps_a_column_that_was_added_meanwhile(story):
     paused.resume()
     m.compact("t")
     assert story.read("t") == ids
+
+
+def a_flush_reports_every_topic_that_refused_it(story):
+    story.topics("t", "u", "v")
+    n = story.client("n")
+    producer = n.store.producer()
+    for topic in "tuv":
+        producer.write(topic, [{"key": "x"}])
+    story.admin.delete_topic("u")
+    story.admin.delete_topic("v")
+    with story.failing(n, entry("append", "t")):
+        assert attempt(producer.flush) is CommitUnknownError
+    with pytest.raises(NotFoundError, match=r'no topic "u".*no topic "v"'):
+        producer.flush()
+    producer.flush()
+    assert story.offsets("t") == [0]
