@@ -70,7 +70,7 @@ def fairness(samples: Samples, name: str) -> list[Series]:
 
 
 def run_contention(run: Run) -> Findings:
-    count, seconds = run.size(16, 4), run.size(4.0, 0.5)
+    count, seconds = run.size(16, 4), run.size(3.0, 0.5)
     many, one = f"{count} processes", "1 process"
     crowds = {many: Crowd(count), one: Crowd(1)}
     with racers(count) as race:

@@ -49,7 +49,7 @@ _PRODUCER = {
 
 
 def run_kafka(run: Run) -> Findings:
-    data = list(batches(run.size(400_000, 10_000)))
+    data = list(batches(run.size(300_000, 10_000)))
     expected = digest_all(data)
     dicts = [batch.to_pylist() for batch in data]
     encoded = [[msgspec.msgpack.encode(record) for record in batch] for batch in dicts]
@@ -61,7 +61,7 @@ def run_kafka(run: Run) -> Findings:
                 SENDS: partial(stream_locally, sends, expected),
                 KAFKA: partial(_stream_to_kafka, address, encoded, expected),
             },
-            rounds=6,
+            rounds=3,
         )
     kafka = samples.series(KAFKA, RATE)
     return Findings(

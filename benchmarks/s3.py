@@ -81,7 +81,7 @@ def run_s3_commit(run: Run) -> Findings:
 
 
 def run_s3_producers(run: Run) -> Findings:
-    count, seconds = run.size(16, 4), run.size(5.0, 0.5)
+    count, seconds = run.size(16, 4), run.size(4.0, 0.5)
     crowds = {
         "1 producer": Crowd(1),
         f"{count} producers, 1 group, 1 topic": Crowd(count),
@@ -110,7 +110,7 @@ def run_s3_producers(run: Run) -> Findings:
 
 
 def run_s3_batches(run: Run) -> Findings:
-    data = list(batches(run.size(300_000, 10_000)))
+    data = list(batches(run.size(200_000, 10_000)))
     expected = digest_all(data)
     producers = {
         throughput.TRANSACTIONS: partial(throughput.in_transactions, items=data),

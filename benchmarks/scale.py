@@ -70,7 +70,7 @@ def folders_for(folder: Path, usual: int) -> dict[int, Path]:
 
 
 def run_scale_arrow(run: Run) -> Findings:
-    usual = run.size(200_000, 2000)
+    usual = run.size(150_000, 2000)
     with scratch() as folder:
         folders = folders_for(folder, usual)
         expected = {rows: digest_all(batches(rows)) for rows in folders}

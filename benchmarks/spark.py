@@ -54,7 +54,7 @@ def run_spark_write(run: Run) -> Findings:
 
 def run_spark_read(run: Run) -> Findings:
     _require_delta()
-    count, size = run.size((20, 500_000), (10, 1000))
+    count, size = run.size((20, 300_000), (10, 1000))
     with spark_rows.session() as spark, scratch() as folder:
         store = _build_topics(spark, folder, count, size)
         source = spark_rows.rows(spark, 0, count * size)

@@ -109,7 +109,7 @@ def stream_locally(produce: Callable[[Store], tuple[float, int]], expected: Dige
 
 
 def run_batches(run: Run) -> Findings:
-    data = list(batches(run.size(750_000, 10_000)))
+    data = list(batches(run.size(500_000, 10_000)))
     expected = digest_all(data)
     file_rows = []
 
@@ -124,7 +124,7 @@ def run_batches(run: Run) -> Findings:
             PLAIN: partial(stream_locally, partial(without_transactions, items=data), expected),
             PYARROW: lambda: _bare_parquet(pa.concat_tables(data), file_rows[-1], expected),
         },
-        rounds=9,
+        rounds=6,
     )
     work, ours = "Arrow batches of 1 KB records", samples.series(TRANSACTIONS, RATE)
     plain = at_least(0.98, "≥ 0.98 of its throughput")

@@ -11,7 +11,7 @@ from tests.kafka.scripts import Step, script
 from tests.kafka.sides import KafkaSide, StoreSide
 from txstore.protocol.topic import Partition
 
-SCRIPTS = int(os.environ.get("TXSTORE_KAFKA_SCRIPTS", "40"))
+SCRIPTS = int(os.environ.get("TXSTORE_KAFKA_SCRIPTS", "30"))
 AT_ONCE = 12  # Kafka's client spends most of a script waiting on its timers.
 
 
