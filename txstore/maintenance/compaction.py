@@ -39,7 +39,7 @@ def compact(
     def compact_topic(log: TopicLog) -> Compacted | None:
         head = log.refresh().head
         settings = head.settings if topic is None else settings_of(head, topic)
-        return settings and _Run(client, settings, session, progress, dry_run).run()
+        return _Run(client, settings, session, progress, dry_run).run() if settings else None
 
     damage = Damage()
     logs = client.logs.topics() if topic is None else [client.logs.topic(topic)]

@@ -57,12 +57,7 @@ def vacuum(
     force: bool,
 ) -> pa.Table:
     """Vacuum every log, or only a topic's. Return a row for each."""
-    age = age_micros(older_than, "older_than")
-    if older_than < SHORTEST_GRACE and not force:
-        raise InvalidStateError(
-            f"older_than is {older_than}. Vacuum fails any write or read that has run for longer "
-            "than that, so under an hour it needs force=True."
-        )
+    age = grace_micros(older_than, force=force)
     if not dry_run:
         client.site.check_writable()
         client.complete_deferred()
@@ -87,6 +82,17 @@ def vacuum(
         rows += [row for row in loose if row.temporary_files]
     damage.check()
     return table_of(Vacuumed, rows)
+
+
+def grace_micros(older_than: timedelta, *, force: bool) -> int:
+    """Return a grace period, unless it is so short that it was probably not meant."""
+    age = age_micros(older_than, "older_than")
+    if older_than < SHORTEST_GRACE and not force:
+        raise InvalidStateError(
+            f"older_than is {older_than}. Vacuum fails any write or read that has run for longer "
+            "than that, so under an hour it needs force=True (--force on a command line)."
+        )
+    return age
 
 
 def entries_in(log: Log[Any, Any], listing: list[Stored]) -> list[int]:

@@ -90,7 +90,7 @@ def plan_rewrites(
     planned = []
     for step, added in swaps:
         removed, left = tuple(file.name for file in step.files), [added] if added else []
-        _check_swap(removed, added and added.name, live, topic.horizon_micros)
+        _check_swap(removed, added.name if added else None, live, topic.horizon_micros)
         forgotten = tuple(
             taken.start
             for taken in step.ranges
