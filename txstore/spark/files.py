@@ -10,6 +10,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from txstore.errors import StorageError
+from txstore.protocol.columns import Column
 from txstore.protocol.topic import DataFile, Settings
 from txstore.spark.hadoop import hadoop_root
 from txstore.spark.jars import needing_jars
@@ -52,6 +53,9 @@ def read_files(
     root = hadoop_root(site)
     paths = [f"{root.path}/{data_key(settings, file)}" for file in files]
     reader = session.read.schema(spark_schema(schema)).options(**EXACT_READING, **root.options)
+    if _has_floats(settings.columns):
+        # Parquet would skip a row group that holds -0.0 when asked for the 0.0 that it equals.
+        reader = reader.option("parquet.filter.dictionary.enabled", "false")
     listing = _REMOTE_LISTING if site.backend.remote else _LOCAL_LISTING
     check_files(site, settings, files)
     try:
@@ -100,6 +104,10 @@ def _check_file(site: Site, settings: Settings, file: DataFile) -> None:
     if not (tail.endswith(b"PAR1") and file.name.encode() in tail):
         with open_data_file(site, settings, file):
             pass
+
+
+def _has_floats(columns: Sequence[Column]) -> bool:
+    return any(each.type.startswith("float") or _has_floats(each.children) for each in columns)
 
 
 def _count_files(frame: DataFrame) -> int:

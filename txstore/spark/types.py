@@ -30,7 +30,9 @@ def spark_schema(fields: Iterable[pa.Field]) -> T.StructType:
 
 def _arrow_field(field: T.StructField, parent: str) -> pa.Field:
     path = path_of(parent, field.name)
-    return pa.field(field.name, _arrow_type(field.dataType, path), field.nullable)
+    kind = _arrow_type(field.dataType, path)
+    # The items of an empty array literal have no type, and yet may not be null.
+    return pa.field(field.name, kind, field.nullable or pa.types.is_null(kind))
 
 
 def _arrow_type(kind: T.DataType, path: str) -> pa.DataType:
@@ -40,7 +42,7 @@ def _arrow_type(kind: T.DataType, path: str) -> pa.DataType:
         case T.ArrayType():
             item = T.StructField("item", kind.elementType, kind.containsNull)
             return pa.list_(_arrow_field(item, path))
-        case T.MapType():
+        case T.MapType() if not isinstance(kind.keyType, T.NullType):
             value = T.StructField("value", kind.valueType, kind.valueContainsNull)
             return pa.map_(_arrow_type(kind.keyType, path), _arrow_field(value, path))
         case T.CharType() | T.VarcharType():

@@ -92,5 +92,5 @@ def _zero(kind: pa.DataType) -> object:
     if pa.types.is_map(kind):
         return [(_zero(kind.key_type), _zero(kind.item_type))]
     if pa.types.is_list(kind):
-        return [_zero(kind.value_type)]
+        return [] if pa.types.is_null(kind.value_type) else [_zero(kind.value_type)]
     return {pa.null(): None, pa.bool_(): False, pa.string(): "", pa.binary(): b""}.get(kind, 0)

@@ -1,0 +1,127 @@
+"""Spark on a bucket, and the journal as other Delta readers see it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import deltalake
+import pyarrow as pa
+import pytest
+
+import txstore
+from tests.spark.agreement import agreed, commit, flushed, rows_of
+from tests.support.s3 import KEY, SECRET
+from tests.support.spark import spark_environment
+from tests.support.tools import ROOT
+
+NUMBERS = pa.schema([("id", pa.int64())])
+
+
+def store_with(url, options, numbers):
+    store = txstore.Store(url, create=True, storage_options=options)
+    store.create_topic("numbers", NUMBERS)
+    commit(store.producer("writer"), "numbers", pa.table({"id": numbers}))
+    return store
+
+
+def in_own_jvm(program, *arguments):
+    """Run one of tests.spark.programs, and return what it reports."""
+    environment = {name: value for name, value in os.environ.items() if name != "TXSTORE_JARS"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.spark.programs", program, json.dumps(arguments)],
+        env=environment | spark_environment(),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert SECRET not in done.stdout + done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.jars
+def test_a_cluster_writes_each_row_once_though_a_task_fails(minio, tmp_path):
+    url, options = minio.location()
+
+    report = in_own_jvm("cluster", url, options, str(tmp_path))
+
+    assert report["executors"] == 2
+    assert report["committed"] == report["unpruned"] == [*range(1000)]
+    assert report["uncommitted"] == 1010
+    store = txstore.Store(url, storage_options=options)
+    assert sorted(store.read_arrow("numbers")["id"].to_pylist()) == [*range(1000)]
+    assert report["files_in_bucket"] > sum(store.describe("numbers")["files"].to_pylist()) + 1
+    (events,) = (path.read_text() for path in tmp_path.rglob("*app-*") if path.stat().st_size > 1e4)
+    assert "Scan parquet" in events
+    assert KEY not in events
+    assert SECRET not in events
+
+
+def test_a_connect_session_writes_and_reads_and_is_told_which_jars_it_lacks(minio, tmp_path):
+    url, options = minio.location()
+    store_with(url, options, [1])
+
+    report = in_own_jvm("connect", str(tmp_path / "store"), url, options)
+
+    assert report["committed"] == report["unpruned"] == [*range(100)]
+    assert report["refusal"].startswith('column "id" is int8')
+    assert "--packages org.apache.hadoop:hadoop-aws:" in report["without_hadoop_aws"]
+    assert "--packages io.delta:delta-spark" in report["without_delta"]
+
+
+@pytest.mark.jars
+def test_stores_with_one_url_on_two_servers_stay_apart_and_show_no_credentials(
+    spark, minio, moto, capsys
+):
+    url = minio.location().url + "/a [b]*+%20=é"
+    first = store_with(url, minio.storage_options, [1, 2])
+    second = store_with(url, moto.storage_options, [3])
+
+    both = first.read(spark, "numbers").union(second.read(spark, "numbers", prune=False))
+
+    assert sorted(row.id for row in both.collect()) == [1, 2, 3]
+    journal = first.transaction_log(spark)
+    assert journal.count() == first.history().num_rows
+    for frame in (both, journal):
+        for mode in ("extended", "formatted", "cost"):
+            frame.explain(mode)
+    shown = capsys.readouterr().out + str(spark.conf.getAll)
+    assert "Scan parquet" in shown
+    assert KEY not in shown
+    assert SECRET not in shown
+
+
+@pytest.mark.jars
+def test_an_object_that_is_gone_is_reported_by_name(spark, minio):
+    store = store_with(*minio.location(), [1])
+    assert agreed(spark, store, "numbers").num_rows == 1
+    (path,) = store.read(spark, "numbers").inputFiles()
+    bucket, key = path.partition("://")[2].split("/", 1)
+    minio.client().delete_object(Bucket=bucket, Key=key)
+
+    with pytest.raises(txstore.CorruptStoreError, match=key):
+        store.read(spark, "numbers")
+
+
+@pytest.mark.jars
+def test_delta_readers_agree_with_history_and_may_not_write(spark, store):
+    assert store.transaction_log(spark).columns == store.history().schema.names
+    store.create_topic("numbers", NUMBERS)
+    for group in ("default", "EU west"):
+        producer = store.producer(group, transaction_group=group)
+        with producer.transaction(once="day 1", tags={"run": "7"}) as txn:
+            txn.send("numbers", {"id": 1})
+        flushed(producer, "numbers", [{"id": 2}]).abort()
+    history = store.history()
+    folders = [entry.path for entry in os.scandir(f"{store.url}/transactions")]
+    journal = store.transaction_log(spark)
+
+    assert set(history["state"].to_pylist()) >= {"CompleteCommit", "CompleteAbort"}
+    assert rows_of(journal.toArrow()) == rows_of(history)
+    tables = [deltalake.DeltaTable(folder).to_pyarrow_table() for folder in folders]
+    assert rows_of(pa.concat_tables(tables).cast(history.schema)) == rows_of(history)
+    with pytest.raises(Exception, match="DELTA_UNSUPPORTED_FEATURES_FOR_WRITE"):
+        journal.write.format("delta").mode("append").save(folders[0])
+    assert store.history().equals(history)
