@@ -1,0 +1,111 @@
+"""Settle funds transfers exactly once.
+
+Reads records (id, source, target, cents). Each becomes a debit and a credit, or else a rejection,
+in the transaction that also commits the input's offsets. Kill it at any time, or run two at once.
+
+    python spark_jobs/transfer.py --store ./lake                  # no JVM
+    spark-submit spark_jobs/transfer.py --store ./lake --spark
+"""
+
+import argparse
+import sys
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from txstore import SchemaError, Store, Transaction
+from txstore.spark import jobs
+
+COLUMNS = ("id", "source", "target", "cents")
+
+
+class Outputs(NamedTuple):
+    """The topics that a transfer ends up in."""
+
+    debits: str
+    credits: str
+    rejected: str
+
+
+def settle_table(outputs: Outputs, txn: Transaction, transfers: pa.Table) -> None:
+    """Write the entries of some transfers with Arrow."""
+    transfers = transfers.select(COLUMNS)
+    checks = [*map(pc.is_valid, transfers.columns), pc.greater(transfers["cents"], 0)]
+    is_sound = reduce(pc.and_kleene, checks)
+    ids, sources, targets, cents = transfers.filter(is_sound).columns
+    names = ["transfer_id", "account", "cents"]
+    txn.write(outputs.debits, pa.table([ids, sources, pc.negate(cents)], names))
+    txn.write(outputs.credits, pa.table([ids, targets, cents], names))
+    txn.write(outputs.rejected, transfers.filter(pc.invert(is_sound)))
+
+
+def settle_frame(outputs: Outputs, txn: Transaction, transfers: Any) -> None:
+    """Write the entries of some transfers with Spark."""
+    is_sound = " AND ".join([*(f"{name} IS NOT NULL" for name in COLUMNS), "cents > 0"])
+    sound, transfer_id = transfers.where(is_sound), "id AS transfer_id"
+    txn.write(outputs.debits, sound.selectExpr(transfer_id, "source AS account", "-cents AS cents"))
+    txn.write(outputs.credits, sound.selectExpr(transfer_id, "target AS account", "cents"))
+    txn.write(outputs.rejected, transfers.where(f"NOT ({is_sound})").select(*COLUMNS))
+
+
+def create_outputs(store: Store, topic: str, outputs: Outputs) -> None:
+    """Create those of the output topics that are missing, with the input's types."""
+    types = {field.name: field.type for field in store.schema(topic)}
+    if not (types.keys() >= set(COLUMNS) and pa.types.is_integer(types["cents"])):
+        raise SchemaError(
+            f'Topic "{topic}" has the columns {list(types)}, but transfers need id, source, '
+            "target and an integer cents. Name another topic with --topic."
+        )
+    existing, partitions = store.topics(), store.describe(topic).num_rows
+    for name, side in ((outputs.debits, "source"), (outputs.credits, "target")):
+        entry = pa.schema({"transfer_id": types["id"], "account": types[side], "cents": pa.int64()})
+        if name not in existing:
+            store.create_topic(name, entry, key="account", partitions=partitions, exist_ok=True)
+    if outputs.rejected not in existing:
+        transfer = pa.schema({name: types[name] for name in COLUMNS})
+        store.create_topic(outputs.rejected, transfer, exist_ok=True)
+
+
+def transfer(arguments: argparse.Namespace) -> None:
+    """Settle the input up to its end, or for ever."""
+    store = Store(arguments.store, storage_options=jobs.storage_options(arguments))
+    outputs = Outputs(arguments.debits, arguments.credits, arguments.rejected)
+    create_outputs(store, arguments.topic, outputs)
+    spark = jobs.session("transfer") if arguments.spark else None
+    worker = tuple(arguments.worker)
+    name = arguments.id or (f"{arguments.group}-{worker[0]}" if worker[1] > 1 else arguments.group)
+    with (
+        store.consumer(arguments.topic, arguments.group, worker=worker) as consumer,
+        store.producer(name, transaction_timeout=arguments.transaction_timeout) as producer,
+    ):
+        count = producer.process(
+            consumer,
+            partial(settle_frame if spark else settle_table, outputs),
+            until_idle=not arguments.follow,
+            spark=spark,
+            max_records=arguments.max_records,
+        )
+    print(f"Processed {count:,} transfers.")
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run the job, and return its exit code."""
+    parser = jobs.parser(__doc__)
+    add = parser.add_argument
+    add("--topic", default="transfers", help="the input (default: %(default)s)")
+    for name in Outputs._fields:
+        add(f"--{name}", default=name, metavar="TOPIC", help="an output (default: %(default)s)")
+    add("--group", default="transfer", help="the consumer group (default: %(default)s)")
+    add("--id", help="the transactional id (default: the group, and the worker's number)")
+    add("--worker", nargs=2, type=int, default=(0, 1), metavar=("I", "N"), help="be worker I of N")
+    add("--max-records", type=int, default=100_000, metavar="N", help="in one transaction")
+    add("--transaction-timeout", type=float, default=60, metavar="SECONDS")
+    add("--follow", action="store_true", help="wait for more input instead of ending")
+    add("--spark", action="store_true", help="compute with Spark instead of Arrow")
+    return jobs.run(parser, transfer, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

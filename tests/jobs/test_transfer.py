@@ -1,0 +1,166 @@
+"""The transfer job applies each transfer once, whatever is done to it."""
+
+import random
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pytest
+
+import txstore
+from spark_jobs import transfer
+from tests.jobs.killing import launcher, store_arguments
+from tests.support.tools import ROOT
+
+SCHEMA = pa.schema(
+    {"id": pa.int64(), "source": pa.string(), "target": pa.string(), "cents": "int64"}
+)
+
+
+def make_transfers(store, chance, first, count):
+    accounts = [f"a-{number}" for number in range(20)]
+    records = [
+        (number, *chance.sample(accounts, 2), chance.randint(1, 10**6))
+        for number in range(first, first + count)
+    ]
+    with store.producer() as producer:
+        producer.write(
+            "transfers", [dict(zip(SCHEMA.names, each, strict=True)) for each in records]
+        )
+    return records
+
+
+def entries(reader, topic):
+    return sorted(tuple(each.values()) for each in reader.read_arrow(topic).to_pylist())
+
+
+def check_settled(store, records):
+    assert entries(store, "debits") == [(id_, source, -cents) for id_, source, _, cents in records]
+    assert entries(store, "credits") == [(id_, target, cents) for id_, _, target, cents in records]
+
+
+@contextmanager
+def auditing(store):
+    """Take snapshots all the while. Each must hold both sides of a transfer once, or neither."""
+    stop, sizes = threading.Event(), set()
+
+    def audit():
+        while not stop.wait(0.1):
+            snapshot = store.snapshot()
+            debits, credits = entries(snapshot, "debits"), entries(snapshot, "credits")
+            assert sum(cents for *_, cents in debits + credits) == 0
+            assert [at[0] for at in debits] == sorted({at[0] for at in credits})
+            sizes.add(len(debits))
+
+    with ThreadPoolExecutor(1) as pool:
+        auditor = pool.submit(audit)
+        try:
+            yield
+        finally:
+            stop.set()
+        auditor.result()
+    assert len(sizes) > 1
+
+
+def opening(store, name):
+    """Return a condition that holds once an id opens another transaction."""
+
+    def number():
+        rows = store.transactions().to_pylist()
+        return sum(row["transaction_number"] for row in rows if row["transactional_id"] == name)
+
+    before = number()
+    return lambda: number() > before
+
+
+@pytest.fixture
+def bank(racing_location):
+    store = txstore.Store(
+        racing_location.url, create=True, storage_options=racing_location.storage_options
+    )
+    store.create_topic("transfers", SCHEMA, partitions=2, key="id")
+    transfer.create_outputs(store, "transfers", transfer.Outputs(*transfer.Outputs._fields))
+    return store
+
+
+def test_plain_loop_survives_kills_and_a_rival(bank, racing_location, tmp_path):
+    chance = random.Random(3)
+    records = make_transfers(bank, chance, 0, 4000)
+    common = [*store_arguments(racing_location), "--transaction-timeout", "2"]
+    with launcher(tmp_path) as start, auditing(bank):
+
+        def copy(name):
+            return start("transfer", *common, "--follow", "--max-records", 3, "--id", name)
+
+        copies = {name: copy(name) for name in ("one", "two")}
+        for _ in range(5):
+            name = chance.choice(sorted(copies))
+            copies[name].until(opening(bank, name))
+            time.sleep(chance.uniform(0, 0.04))
+            copies[name].kill()
+            copies[name] = copy(name)
+        copies["one"].until(opening(bank, "one"))
+        copies["two"].kill()
+        assert transfer.main([*common, "--id", "one"]) == 0
+        # It learns of its successor when it next has something to commit.
+        records += make_transfers(bank, chance, len(records), 10)
+        assert copies["one"].process.wait(60) == 3, copies["one"].output
+        assert transfer.main(common) == 0
+    check_settled(bank, records)
+
+
+@pytest.mark.jars
+def test_spark_job_survives_kills_and_a_rival(bank, racing_location, spark, tmp_path):
+    chance = random.Random(4)
+    records = make_transfers(bank, chance, 0, 1000)
+    common = [*store_arguments(racing_location), "--transaction-timeout", "5", "--spark"]
+    with launcher(tmp_path) as start, auditing(bank):
+        each = [*common, "--follow", "--max-records", 50, "--id"]
+        copies = {name: start("transfer", *each, name, submit=True) for name in ("one", "two")}
+        copies["one"].until(lambda: bank.describe("debits")["records"].to_pylist() != [0, 0])
+        for name, job in copies.items():
+            job.until(opening(bank, name))
+            time.sleep(chance.uniform(0, 0.03))
+            job.kill()
+        assert transfer.main([*common, "--id", "two"]) == 0
+    check_settled(bank, records)
+
+
+@pytest.mark.parametrize("engine", ["arrow", pytest.param("spark", marks=pytest.mark.spark)])
+def test_unsound_transfers_are_rejected_not_dropped(store, request, capsys, engine):
+    given = [(0, "a", "b", 5), (1, "a", None, 5), (2, "a", "b", -(2**63)), (3, "a", "b", None)]
+    store.create_topic("transfers", SCHEMA)
+    with store.producer() as producer:
+        producer.write("transfers", [dict(zip(SCHEMA.names, each, strict=True)) for each in given])
+    flags = ["--spark"] if engine == "spark" and request.getfixturevalue("spark") else []
+
+    assert transfer.main(["--store", store.url, *flags]) == 0
+    assert capsys.readouterr().out == "Processed 4 transfers.\n"
+    check_settled(store, given[:1])
+    assert entries(store, "rejected") == given[1:]
+
+
+def test_workers_share_the_partitions(store):
+    store.create_topic("transfers", SCHEMA, partitions=2, key="id")
+    records = make_transfers(store, random.Random(5), 0, 40)
+    assert transfer.main(["--store", store.url, "--worker", "1", "2"]) == 0
+    assert len(entries(store, "debits")) == store.read_arrow("transfers", partitions=[1]).num_rows
+    assert transfer.main(["--store", store.url, "--worker", "0", "2"]) == 0
+    check_settled(store, records)
+
+
+def test_plain_loop_needs_no_pyspark_and_names_a_wrong_input(store):
+    store.create_topic("transfers")
+    program = (
+        "import sys; sys.modules['pyspark'] = None\n"
+        "from spark_jobs import transfer; sys.exit(transfer.main())"
+    )
+    command = [sys.executable, "-c", program, "--store", store.url]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "transfers need id, source, target" in done.stderr
+    assert store.topics() == ["transfers"]
