@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tests.simulation.__main__ import main
+from tests.simulation.faults import FAULTS
+from tests.simulation.mutants import MUTANTS
+from tests.simulation.run import simulate
+
+DIGEST = """
+import hashlib
+from tests.simulation.run import simulate
+print([hashlib.sha256(simulate(seed, trace=True).trace.encode()).hexdigest() for seed in {}])
+"""
+
+
+def test_random_runs_keep_every_promise():
+    counts = Counter()
+    for outcome in map(simulate, range(500)):
+        assert not outcome.anomalies, "\n".join(
+            [outcome.trace, f"Seed {outcome.seed} failed:", *map(str, outcome.anomalies)]
+        )
+        counts += outcome.counts
+    calls = ["abort", "snapshot", "fence", "compact", "erase", "vacuum", "delete_topic", "move"]
+    wanted = [f"fault: {name}" for name in FAULTS] + [f"call: {name}" for name in calls]
+    assert [name for name in wanted if counts[name] < 5] == []
+
+
+def test_seed_replays_exactly_in_another_process_and_order():
+    def digests(seeds, hash_seed):
+        return (
+            subprocess.check_output(
+                [sys.executable, "-c", DIGEST.format(seeds)],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | {"PYTHONHASHSEED": hash_seed},
+                text=True,
+            )
+            .strip("[]\n")
+            .split(", ")
+        )
+
+    forwards = digests(range(25), "1")
+    assert len(set(forwards)) == 25
+    assert digests(range(24, -1, -1), "2") == forwards[::-1]
+
+
+def test_failure_prints_its_seed_and_a_trace(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["simulation", "--first", "7", "--seeds", "20"])
+    with next(each for each in MUTANTS if each.rule == "each append has the next number").applied():
+        assert main()
+    printed = capsys.readouterr().out
+    assert "lost write" in printed
+    assert "> read topic=" in printed
+    assert "Replay it with: python -m tests.simulation --first " in printed

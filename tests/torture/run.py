@@ -1,0 +1,110 @@
+"""One run on one back end: the ordeal, the calm after it, and the checker's verdict."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import closing, contextmanager, nullcontext
+from typing import NamedTuple
+
+import s3fs
+from aiobotocore.session import AioSession
+
+from tests.checker.actors import settle
+from tests.checker.check import check
+from tests.checker.facts import COMMITTED, Anomaly, Facts
+from tests.checker.history import load
+from tests.support.proxy import proxy_process
+from tests.support.s3 import Location, minio_server, storage_options
+from tests.torture.cast import WORKLOAD, Child
+from tests.torture.nemesis import Nemesis
+
+FAULT_RATES = {
+    "drop_request": 0.005,
+    "drop_reply": 0.01,
+    "delay": 0.01,
+    "late": 0.005,
+    "409": 0.03,
+    "500": 0.01,
+    "503": 0.01,
+}
+CALM_SECONDS = 600
+
+
+class Verdict(NamedTuple):
+    counts: dict
+    anomalies: list
+
+
+def torture(backend, folder, seconds, kills, seed):
+    """Run with the history, and a local store, in `folder`."""
+    history = folder / "history"
+    history.mkdir(parents=True)
+    with minio_server() if backend == "minio" else nullcontext() as server:
+        direct = server.location() if server else Location(str(folder / "store"), None)
+        anomalies = _in_calm("setup", direct, history, WORKLOAD.create)
+        with _faulty(server, direct, seed) as (location, proxy):
+            with closing(Nemesis(location, history, seed)) as nemesis:
+                nemesis.run(seconds, kills)
+            faults = proxy.faults if proxy else 0
+            time.sleep(WORKLOAD.timeout_seconds + 0.1)
+        anomalies += nemesis.anomalies
+        anomalies += _in_calm("judge", direct, history, lambda client: settle(client, WORKLOAD))
+    events = list(load(history))
+    counts = {name: nemesis.counts[name] for name in ("kills", "stops")}
+    counts |= {"storage faults": faults, **_work_done(Facts(events))}
+    return Verdict(counts, anomalies + check(events))
+
+
+@contextmanager
+def _faulty(server, direct, seed):
+    if server is None:
+        yield direct, None
+        return
+    with proxy_process(server.endpoint, rates=FAULT_RATES, seed=seed) as proxy:
+        options = storage_options(proxy.endpoint) | {"session": _warm_session(server)}
+        yield Location(direct.url, options), proxy
+
+
+def _warm_session(server):
+    """Load botocore's description of S3 once, which is most of what a restart would cost."""
+    session = AioSession()
+
+    async def use():
+        options = server.storage_options | {"session": session, "skip_instance_cache": True}
+        client = await s3fs.S3FileSystem(asynchronous=True, **options).set_session()
+        await client.list_buckets()
+        await client.close()
+
+    asyncio.run(use())
+    return session
+
+
+def _in_calm(name, location, history, work):
+    """Do some work in a child, because a parent that has used a store is unsafe to fork."""
+    child = Child(name, location, history, lambda _, client: work(client))
+    try:
+        child.process.join(CALM_SECONDS)
+    finally:
+        child.kill()
+    code = child.process.exitcode
+    return [Anomaly("crash", f"{name} ended with status {code}")] if code else []
+
+
+def _work_done(facts):
+    transactions = [each for each in facts.transactions.values() if each.start and each.records]
+    committed = [each for each in transactions if each.outcome == COMMITTED]
+    cut_short = [op for op in facts.operations if not op.is_ok and op.error is None]
+    errors = Counter(op.error for op in facts.operations if op.error)
+    return {
+        "kills inside a call": len({op.process for op in cut_short}),
+        "kills inside a commit": len({op.process for op in cut_short if op.f == "commit"}),
+        "commits": len(committed),
+        "commits never acknowledged": sum(each.acknowledged == float("inf") for each in committed),
+        "aborts": len(transactions) - len(committed),
+        "fenced calls": errors["ProducerFencedError"],
+        "reads": len(facts.done("read")),
+        "polls": len(facts.done("poll")),
+        "compactions": len(facts.done("compact")),
+        "erasures": len(facts.done("erase")),
+        "vacuums": len(facts.done("vacuum")),
+    }

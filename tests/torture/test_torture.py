@@ -1,0 +1,58 @@
+"""Short runs of the command behind `make torture`."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tools import ROOT
+
+# With this, an abort writes the marker of a commit.
+BROKEN = """
+import sys
+from tests.torture.__main__ import main
+from txstore.client.coordinator import Coordinator
+from txstore.protocol.producers import Marker
+
+Coordinator._marker = lambda self, row: Marker(self.writer(row), row.stamp_micros or row.at_micros)
+sys.exit(main())
+"""
+
+
+def run(folder, *arguments):
+    result = subprocess.run(
+        [sys.executable, *arguments, "--seed=1"],
+        cwd=ROOT,
+        env=os.environ | {"TMPDIR": str(folder)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    counts = {name: int(n) for name, n in re.findall(r"(?m)^  (\S.*?) +(\d+)$", result.stdout)}
+    return result.returncode, counts, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("backend", "minutes", "kills"),
+    [("local", 0.15, 20), pytest.param("minio", 0.3, 12, marks=pytest.mark.minio)],
+)
+def test_promises_hold_while_processes_are_killed_and_paused(tmp_path, backend, minutes, kills):
+    options = (f"--backend={backend}", f"--minutes={minutes}", f"--kills={kills}")
+    status, counts, output = run(tmp_path, "-m", "tests.torture", *options)
+
+    assert status == 0, output
+    assert (counts["kills"], counts["stops"], counts["anomalies"]) == (kills, kills // 2, 0)
+    assert all(counts[name] > 0 for name in ("kills inside a call", "commits", "aborts", "reads"))
+    assert (counts["storage faults"] > 0) == (backend == "minio")
+
+
+def test_a_run_fails_if_aborted_records_can_be_read(tmp_path):
+    status, counts, output = run(
+        tmp_path, "-c", BROKEN, "--backend=local", "--minutes=0.08", "--kills=0"
+    )
+
+    assert status == 1, output
+    assert counts["anomalies"] > 0
+    assert "\naborted read: " in output
