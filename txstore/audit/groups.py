@@ -1,0 +1,115 @@
+"""Where consumer groups are. Unlike a consumer, these never wait for a pending offset."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from txstore.audit.holds import input_columns
+from txstore.client.client import Client
+from txstore.client.feed import Feed
+from txstore.client.reading import check_replaced
+from txstore.errors import DataLossError, NotFoundError
+from txstore.protocol.names import topic_folder
+from txstore.protocol.offsets import ConsumerGroup, Position, input_name
+from txstore.protocol.topic import Topic
+from txstore.storage.checkpoints import View
+from txstore.storage.datafiles import FileMissingError
+from txstore.storage.runtime import parallel
+from txstore.store import Store
+
+_PLACE = {"consumer_group": pa.string(), "topic": pa.string(), "partition": pa.int32()}
+_GROUPS = pa.schema(_PLACE | dict.fromkeys(("source", "position", "pending_in"), pa.string()))
+_LAG = pa.schema(
+    _PLACE
+    | dict.fromkeys(("offset", "last_stable_offset", "end_offset", "lag"), pa.int64())
+    | dict.fromkeys(("pending_in", "problem"), pa.string())
+)
+
+
+def groups(store: Store) -> pa.Table:
+    """Return every consumer group's committed position in each input, as text."""
+    rows = []
+    for group in _read_groups(store._client, None):
+        for name in sorted({*group.committed, *group.pending}):
+            held = group.committed.get(name)
+            shown = held.shown if isinstance(held, Position) else held
+            rows.append(
+                {
+                    "consumer_group": group.name,
+                    **input_columns(name),
+                    "position": None if shown is None else str(shown),
+                    "pending_in": _pending_in(group, name),
+                }
+            )
+    return pa.Table.from_pylist(rows, _GROUPS)
+
+
+def lag(store: Store, group: str | None = None) -> pa.Table:
+    """Return how many committed records each group has yet to take from each partition.
+
+    `pending_in` is the id of a producer that is committing the partition's offset. Where `lag`
+    is null, `problem` says why the group cannot go on.
+    """
+    client = store._client
+    rows = [
+        row
+        for held in _read_groups(client, group)
+        for topic in _topics_of(held)
+        for row in _lag_in(client, held, topic)
+    ]
+    return pa.Table.from_pylist(rows, _LAG)
+
+
+def _read_groups(client: Client, name: str | None) -> list[ConsumerGroup]:
+    logs = client.logs.consumer_groups() if name is None else [client.logs.consumer_group(name)]
+    views = parallel(client.runtime, [log.refresh for log in logs])
+    held = [view.head for view in views if view.head.name]
+    if name is not None and not held:
+        raise NotFoundError(f'Consumer group "{name}" has committed nothing. Check its name.')
+    return sorted(held, key=lambda group: group.name or "")
+
+
+def _topics_of(group: ConsumerGroup) -> list[str]:
+    inputs = map(input_columns, (*group.committed, *group.pending))
+    return sorted({each["topic"] for each in inputs if "topic" in each}, key=topic_folder)
+
+
+def _pending_in(group: ConsumerGroup, name: str) -> str | None:
+    return group.pending[name].writer.transactional_id if name in group.pending else None
+
+
+def _lag_in(client: Client, group: ConsumerGroup, topic: str) -> list[dict[str, Any]]:
+    named = {"consumer_group": group.name, "topic": topic}
+    while True:
+        try:
+            return [named | row for row in _counted(client, group, topic)]
+        except NotFoundError:
+            return [named | {"problem": "The topic has been deleted."}]
+        except FileMissingError as error:
+            check_replaced(client.logs.topic(topic), error)
+
+
+def _counted(client: Client, group: ConsumerGroup, topic: str) -> list[dict[str, Any]]:
+    feed = Feed(client, topic, group.order or "offset")
+
+    def rows(view: View[Topic]) -> Iterator[dict[str, Any]]:
+        topic_id = feed.settings(view).id
+        for index, partition in enumerate(view.head.partitions):
+            held = group.committed.get(input_name(topic, index))
+            start = held if isinstance(held, Position) and held.topic_id == topic_id else None
+            row: dict[str, Any] = {
+                "partition": index,
+                "offset": start and start.offset,
+                "last_stable_offset": partition.last_stable_offset,
+                "end_offset": partition.end,
+                "pending_in": _pending_in(group, input_name(topic, index)),
+            }
+            try:
+                starts = {index: start or feed.locate(view, index, "earliest")}
+                row["lag"] = sum(feed.count(feed.deliver(view, starts).runs).values())
+            except DataLossError as error:
+                row["problem"] = str(error)
+            yield row
+
+    return feed.log.read(lambda view: list(rows(view)))

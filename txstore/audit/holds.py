@@ -1,0 +1,122 @@
+"""Who holds readers back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from txstore.client.client import Client
+from txstore.protocol.journal import Row
+from txstore.protocol.offsets import ConsumerGroup, parse_input
+from txstore.protocol.producers import Writer
+from txstore.protocol.topic import Topic
+from txstore.protocol.transactions import is_overdue
+from txstore.storage.delta import JOURNAL_SCHEMA, journal_table
+from txstore.storage.runtime import parallel
+from txstore.storage.scanner import concat
+from txstore.store import Store
+
+MARKING_MICROS = 10_000_000
+"""A live producer writes its markers well within this time of deciding."""
+
+_TIME = pa.timestamp("us", "UTC")
+_STATUS = pa.schema(
+    {
+        "transactional_id": pa.string(),
+        "transaction_number": pa.int64(),
+        "state": pa.string(),
+        "stuck": pa.bool_(),
+        "started_at": _TIME,
+        "deadline": _TIME,
+        "topic": pa.string(),
+        "partition": pa.int32(),
+        "first_offset": pa.int64(),
+        "last_stable_offset": pa.int64(),
+        "end_offset": pa.int64(),
+        "consumer_group": pa.string(),
+        "source": pa.string(),
+    }
+)
+_Hold = tuple[Writer, dict[str, Any]]
+
+
+def status(store: Store) -> pa.Table:
+    """Return a row for each partition and each consumer group's input that a transaction holds.
+
+    The one whose `first_offset` is the `last_stable_offset` is holding that partition's readers,
+    and the others will in turn. `stuck` means that `recover` should end it.
+    """
+    client = store._client
+    topics = parallel(client.runtime, [log.refresh for log in client.logs.topics()])
+    groups = parallel(client.runtime, [log.refresh for log in client.logs.consumer_groups()])
+    holds = [hold for view in topics for hold in _in_topic(view.head)]
+    holds += [hold for view in groups for hold in _in_group(view.head)]
+    # The state logs come last, so a transaction that they do not show has ended meanwhile.
+    unfinished, now = _unfinished(client), client.runtime.now_micros()
+    rows = [
+        {
+            "transactional_id": row.transactional_id,
+            "transaction_number": row.number,
+            "state": row.state,
+            "stuck": _is_stuck(row, now),
+            "started_at": row.started_micros,
+            "deadline": row.deadline_micros,
+            **place,
+        }
+        for writer, place in holds
+        if (row := unfinished.get(writer))
+    ]
+    return pa.Table.from_pylist(rows, _STATUS).sort_by(
+        [("started_at", "ascending"), ("transactional_id", "ascending")]
+    )
+
+
+def transactions(store: Store, *, stuck: bool = False) -> pa.Table:
+    """Return the last journal row of each unfinished transaction, or only of the stuck ones."""
+    now = store._client.runtime.now_micros()
+    tables = (
+        journal_table(writer.group, [row])
+        for writer, row in _unfinished(store._client).items()
+        if not stuck or _is_stuck(row, now)
+    )
+    return concat(tables, JOURNAL_SCHEMA).sort_by("started_at")
+
+
+def _unfinished(client: Client) -> dict[Writer, Row]:
+    return {
+        client.coordinator(group).writer(known.row): known.row
+        for group, view in client.journals().items()
+        for known in view.head.ids.values()
+        if known.row.state == "Ongoing" or known.row.is_prepared
+    }
+
+
+def _is_stuck(row: Row, now_micros: int) -> bool:
+    if row.is_prepared:
+        return now_micros > min(row.at_micros + MARKING_MICROS, row.deadline_micros or 0)
+    return is_overdue(row, now_micros)
+
+
+def _in_topic(topic: Topic) -> Iterator[_Hold]:
+    for index, partition in enumerate(topic.partitions):
+        place = {
+            "topic": topic.settings and topic.settings.name,
+            "partition": index,
+            "last_stable_offset": partition.last_stable_offset,
+            "end_offset": partition.end,
+        }
+        firsts = {taken.writer: taken.start for taken in reversed(partition.open)}
+        yield from ((writer, {**place, "first_offset": at}) for writer, at in firsts.items())
+
+
+def _in_group(group: ConsumerGroup) -> Iterator[_Hold]:
+    for name, pending in sorted(group.pending.items()):
+        yield pending.writer, {"consumer_group": group.name, **input_columns(name)}
+
+
+def input_columns(name: str) -> dict[str, Any]:
+    """Return a consumer group's input as `topic` and `partition`, or as `source`."""
+    parsed = parse_input(name)
+    if isinstance(parsed, str):
+        return {"source": parsed}
+    return {"topic": parsed[0], "partition": parsed[1]}

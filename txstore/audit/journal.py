@@ -1,0 +1,129 @@
+"""Spark queries on the journal, which is `store.transaction_log(spark)`."""
+
+from functools import reduce
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from txstore.errors import NotFoundError
+from txstore.store import Store
+
+_ID, _NUMBER = "transactional_id", "transaction_number"
+_OUTCOMES = {"abort": "aborted", "timeout": "timed out", "fence": "fenced", "duplicate": "repeat"}
+
+
+def transactions(journal: DataFrame) -> DataFrame:
+    """Return a row for each transaction, with its outcome and the seconds to its decision.
+
+    The outcome is committed, aborted, timed out, fenced, repeat (of a `once` key) or open.
+    """
+    is_decision = F.col("event").isin("commit", *_OUTCOMES)
+    rows = (
+        journal.where(F.col("started_at").isNotNull())
+        .groupBy(_ID, _NUMBER)
+        .agg(
+            F.min("epoch").alias("epoch"),
+            F.min("started_at").alias("started_at"),
+            F.min(F.when(is_decision, F.col("recorded_at"))).alias("decided_at"),
+            F.max(F.when(is_decision, F.col("event"))).alias("event"),
+            F.max_by("partitions", "step").alias("partitions"),
+            F.max_by("records", "step").alias("records"),
+            F.max_by("tags", "step").alias("tags"),
+        )
+    )
+    outcome = F.when(F.col("event").isNull(), "open")
+    for event, name in _OUTCOMES.items():
+        outcome = outcome.when(F.col("event") == event, name)
+    return rows.select(
+        _ID,
+        _NUMBER,
+        "epoch",
+        outcome.otherwise("committed").alias("outcome"),
+        "started_at",
+        ((F.unix_micros("decided_at") - F.unix_micros("started_at")) / 1e6).alias("seconds"),
+        F.array_distinct(F.col("partitions.topic")).alias("topics"),
+        F.aggregate(F.map_values("records"), F.lit(0).cast("long"), lambda a, b: a + b).alias(
+            "records"
+        ),
+        "tags",
+    )
+
+
+def by_producer(journal: DataFrame) -> DataFrame:
+    """Return each id's count of every outcome, its records, and its times to a decision."""
+    counts = [
+        F.count_if(F.col("outcome") == name).alias(name.replace(" ", "_"))
+        for name in ("committed", *_OUTCOMES.values(), "open")
+    ]
+    return (
+        transactions(journal)
+        .groupBy(_ID)
+        .agg(
+            *counts,
+            F.sum("records").alias("records"),
+            F.median("seconds").alias("median_seconds"),
+            F.max("seconds").alias("longest_seconds"),
+        )
+        .orderBy(_ID)
+    )
+
+
+def takeovers(journal: DataFrame) -> DataFrame:
+    """Return each time that an id got a new epoch, and the transaction which that aborted."""
+    aborted = F.when(F.col("event") == "fence", F.col(_NUMBER)).alias("aborted_transaction")
+    return (
+        journal.where(F.col("event").isin("start", "fence") & (F.col("epoch") > 0))
+        .select(_ID, "epoch", "recorded_at", aborted)
+        .orderBy("recorded_at")
+    )
+
+
+def timeouts(journal: DataFrame) -> DataFrame:
+    """Return the transactions that timed out, and how long after it somebody noticed."""
+    late = (F.unix_micros("recorded_at") - F.unix_micros("deadline")) / 1e6
+    return (
+        journal.where(F.col("event") == "timeout")
+        .select(_ID, _NUMBER, "started_at", "deadline", late.alias("seconds_late"), "partitions")
+        .orderBy("deadline")
+    )
+
+
+def choose(journal: DataFrame) -> tuple[str, int]:
+    """Return the id and number of the latest of the commits that wrote to the most topics."""
+    commits = transactions(journal).where(F.col("outcome") == "committed")
+    row = commits.orderBy(F.size("topics").desc(), F.col("started_at").desc()).first()
+    if row is None:
+        raise NotFoundError("The store has no committed transaction to trace.")
+    return row[_ID], row[_NUMBER]
+
+
+def steps(journal: DataFrame, transactional_id: str, number: int) -> DataFrame:
+    """Return one transaction's rows in the journal."""
+    is_own = (F.col(_ID) == transactional_id) & (F.col(_NUMBER) == number)
+    return (
+        journal.where(is_own & F.col("started_at").isNotNull())
+        .orderBy("step")
+        .select("state", "event", "epoch", "recorded_at", "partitions", "consumer_groups", "tags")
+    )
+
+
+def trace(store: Store, spark: SparkSession, transactional_id: str, number: int) -> DataFrame:
+    """Return the records that one transaction wrote, whatever its outcome, each as JSON.
+
+    Those that maintenance has removed, as it does aborted ones, are not shown.
+    """
+    last = steps(store.transaction_log(spark), transactional_id, number).tail(1)
+    if not last:
+        raise NotFoundError(f'Producer "{transactional_id}" has no transaction {number}.')
+    is_own = (F.col("_transactional_id") == transactional_id) & (
+        F.col("_transaction_number") == number
+    )
+    frames = [spark.createDataFrame([], "topic string, partition int, offset long, record string")]
+    for topic in sorted({each.topic for each in last[0].partitions} & set(store.topics())):
+        frame = store.read(spark, topic, isolation="read_uncommitted", metadata=True)
+        values = [F.col(f"`{name.replace('`', '``')}`") for name in store.schema(topic).names]
+        record = F.to_json(F.struct(*values))
+        frames.append(frame.where(is_own).select(F.lit(topic), "_partition", "_offset", record))
+    return reduce(lambda whole, part: whole.union(part), frames).orderBy(
+        "topic", "partition", "offset"
+    )

@@ -1,0 +1,111 @@
+"""What lies where in a store's topics, from the manifests alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from txstore.client.reading import contents_of
+from txstore.client.topics import list_topics
+from txstore.protocol.appends import settings_of
+from txstore.protocol.planner import Contents
+from txstore.protocol.topic import Partition, Topic
+from txstore.storage.checkpoints import View
+from txstore.store import Store
+
+SMALL_FILE_BYTES = 8 * 2**20
+
+_TOPICS = pa.schema(
+    {
+        "topic": pa.string(),
+        "partitions": pa.int32(),
+        "key": pa.list_(pa.string()),
+        "cleanup": pa.string(),
+        "retention": pa.duration("us"),
+        "retention_bytes": pa.int64(),
+        "compression": pa.string(),
+    }
+)
+_PLACE = {"topic": pa.string(), "partition": pa.int32()}
+_FILES = pa.schema(_PLACE | dict.fromkeys(("files", "small_files", "bytes"), pa.int64()))
+_RANGES = pa.schema(
+    _PLACE
+    | {"start": pa.int64(), "end": pa.int64(), "kind": pa.string()}
+    | {"transactional_id": pa.string(), "transaction_number": pa.int64()}
+)
+
+
+def topics(store: Store) -> pa.Table:
+    """Return each topic's settings."""
+    rows = [
+        {
+            "topic": settings.name,
+            "partitions": settings.partitions,
+            "key": settings.key,
+            "cleanup": settings.cleanup,
+            "retention": settings.retention_micros,
+            "retention_bytes": settings.retention_bytes,
+            "compression": settings.compression,
+        }
+        for settings in list_topics(store._client)
+    ]
+    return pa.Table.from_pylist(rows, _TOPICS)
+
+
+def files(store: Store) -> pa.Table:
+    """Return each partition's number of live files, how many are under 8 MiB, and their size."""
+    rows = [
+        {
+            "topic": topic,
+            "partition": index,
+            "files": len(held.files),
+            "small_files": sum(file.size < SMALL_FILE_BYTES for file in held.files),
+            "bytes": sum(file.size for file in held.files),
+        }
+        for topic in store.topics()
+        for index, (_, held) in enumerate(_partitions(store, topic))
+    ]
+    return pa.Table.from_pylist(rows, _FILES)
+
+
+def ranges(store: Store, topic: str) -> pa.Table:
+    """Return what took each stretch of a topic's offsets. `end` is the offset after it.
+
+    `kind` is committed, plain, aborted, open, commit marker, abort marker, expired (dropped by
+    retention) or merged (committed records, in a file that maintenance has rewritten).
+    """
+    rows = [
+        {"topic": topic, "partition": index, **row}
+        for index, (partition, held) in enumerate(_partitions(store, topic))
+        for row in _stretches(partition, held)
+    ]
+    table = pa.Table.from_pylist(rows, _RANGES)
+    return table.sort_by([("partition", "ascending"), ("start", "ascending")])
+
+
+def _partitions(store: Store, topic: str) -> list[tuple[Partition, Contents]]:
+    log = store._client.logs.topic(topic)
+
+    def load(view: View[Topic]) -> list[tuple[Partition, Contents]]:
+        indexes = range(settings_of(view.head, topic).partitions)
+        return [(view.head.partitions[at], contents_of(log, view, at)) for at in indexes]
+
+    return log.read(load)
+
+
+def _stretches(partition: Partition, held: Contents) -> Iterator[dict[str, Any]]:
+    if partition.log_start:
+        yield {"start": 0, "end": partition.log_start, "kind": "expired"}
+    for file in held.files:
+        if file.stored and file.start < file.stored.end:
+            yield {"start": file.start, "end": min(file.stored.end, file.end), "kind": "merged"}
+    marked = set()
+    for taken in held.ranges:
+        id_, number = taken.writer.transactional_id, taken.writer.number or None
+        writer = {"transactional_id": id_, "transaction_number": number}
+        kind = "plain" if id_ is None else taken.outcome
+        yield {"start": taken.start, "end": taken.end, "kind": kind, **writer}
+        if taken.marker is not None and taken.marker not in marked:
+            marked.add(taken.marker)
+            kind = "commit marker" if taken.outcome == "committed" else "abort marker"
+            yield {"start": taken.marker, "end": taken.marker + 1, "kind": kind, **writer}

@@ -1,0 +1,3 @@
+from txstore.cli import main
+
+main()

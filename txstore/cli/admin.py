@@ -1,0 +1,112 @@
+"""Making stores and topics."""
+
+from typing import Annotated, Any
+
+import pyarrow as pa
+import typer
+
+from txstore.cli.options import (
+    Columns,
+    Json,
+    Key,
+    StorageOptions,
+    Topic,
+    Url,
+    Yes,
+    age,
+    column_types,
+    confirm,
+    open_store,
+)
+from txstore.cli.output import outcome
+from txstore.protocol.topic import Cleanup, Compression
+
+Retention = Annotated[
+    str | None, typer.Option(metavar="AGE", help="Keep records this long, as in 30d, or forever.")
+]
+RetentionBytes = Annotated[
+    int | None, typer.Option(min=0, help="Keep about this much in each partition. 0: no limit.")
+]
+CompactionLag = Annotated[
+    str | None, typer.Option(metavar="AGE", help="Leave younger records out of key compaction.")
+]
+
+
+def init(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
+    """Create a store, unless there is one."""
+    store = open_store(url, options, create=True)
+    outcome(f"The store {store.url} is ready.", as_json, store=store.url)
+
+
+def create(
+    url: Url,
+    topic: Topic,
+    columns: Columns = None,
+    key: Key = None,
+    partitions: Annotated[int, typer.Option(help="How many partitions.")] = 1,
+    cleanup: Annotated[Cleanup, typer.Option(help="compact keeps each key's last.")] = "delete",
+    compression: Annotated[Compression, typer.Option(help="Of data files.")] = "snappy",
+    retention: Retention = None,
+    retention_bytes: RetentionBytes = None,
+    compaction_lag: CompactionLag = None,
+    exist_ok: Annotated[bool, typer.Option("--exist-ok", help="Accept the same topic.")] = False,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Create a topic. With no --column it has Kafka's key, value, headers and timestamp."""
+    schema = pa.schema(column_types(columns)) if columns else None
+    limits = _limits(retention, retention_bytes, compaction_lag)
+    open_store(url, options).create_topic(
+        topic,
+        schema,
+        partitions=partitions,
+        key=key or None,
+        cleanup=cleanup,
+        compression=compression,
+        exist_ok=exist_ok,
+        **limits,
+    )
+    outcome(f'The topic "{topic}" is ready.', as_json, topic=topic)
+
+
+def alter(
+    url: Url,
+    topic: Topic,
+    columns: Columns = None,
+    partitions: Annotated[int | None, typer.Option(help="A larger number of partitions.")] = None,
+    retention: Retention = None,
+    retention_bytes: RetentionBytes = None,
+    compaction_lag: CompactionLag = None,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Add columns or partitions to a topic, or change how long it keeps records."""
+    changes = _limits(retention, retention_bytes, compaction_lag)
+    if columns:
+        changes["add_columns"] = pa.schema(column_types(columns))
+    if partitions is not None:
+        changes["partitions"] = partitions
+    if not changes:
+        raise typer.BadParameter("Name something to change.")
+    open_store(url, options).alter_topic(topic, **changes)
+    outcome(f'Altered the topic "{topic}".', as_json, topic=topic)
+
+
+def delete(
+    url: Url, topic: Topic, yes: Yes = False, options: StorageOptions = None, as_json: Json = False
+) -> None:
+    """Delete a topic. Its files go with a later vacuum."""
+    confirm(yes, "Deleting a topic")
+    open_store(url, options).delete_topic(topic)
+    outcome(f'Deleted the topic "{topic}".', as_json, topic=topic)
+
+
+def _limits(retention: str | None, size: int | None, lag: str | None) -> dict[str, Any]:
+    limits: dict[str, Any] = {}
+    if retention is not None:
+        limits["retention"] = None if retention == "forever" else age(retention, "--retention")
+    if size is not None:
+        limits["retention_bytes"] = size or None
+    if lag is not None:
+        limits["compaction_lag"] = age(lag, "--compaction-lag")
+    return limits

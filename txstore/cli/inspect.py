@@ -1,0 +1,145 @@
+"""The commands that only look. They open the store read-only."""
+
+import shlex
+from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from typing import Annotated, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import typer
+
+from txstore import audit
+from txstore.cli.exits import STUCK
+from txstore.cli.options import Json, StorageOptions, Topic, Url, open_store, type_names
+from txstore.cli.output import outcome, say, show
+
+JOURNAL_COLUMNS = (
+    *("transactional_id", "epoch", "transaction_number", "state", "event", "recorded_at"),
+    *("abort_reason", "once", "records"),
+)
+_PLAIN_OPTIONS = ("endpoint_url", "profile", "anon", "client_kwargs.region_name")
+
+
+def status(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
+    """Say who holds readers back, since when, and what clears it. Exits with 5 if one is stuck."""
+    holds = audit.status(open_store(url, options, read_only=True))
+    rows = holds.to_pylist()
+    remedies = [_remedy(row, url, options or []) for row in rows]
+    if as_json:
+        show(holds.append_column("remedy", pa.array(remedies, pa.string())), as_json)
+    elif not rows:
+        say("No transaction holds a reader back.")
+    else:
+        for _, held in groupby(range(len(rows)), lambda at: rows[at]["transactional_id"]):
+            first, *rest = held
+            places = (f"  {_place(rows[at])}" for at in (first, *rest))
+            advice = "To clear it" if rows[first]["stuck"] else "If its producer is dead"
+            say(_headline(rows[first]), *places, f"  {advice}: {remedies[first]}")
+    if any(row["stuck"] for row in rows):
+        raise typer.Exit(STUCK)
+
+
+def topics(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
+    """List the topics and their settings."""
+    table = audit.topics(open_store(url, options, read_only=True))
+    show(table, as_json, brief=table.schema.names, empty="The store has no topics.")
+
+
+def describe(url: Url, topic: Topic, options: StorageOptions = None, as_json: Json = False) -> None:
+    """Show a topic's columns, and each partition's offsets, records and files."""
+    store = open_store(url, options, read_only=True)
+    types, partitions = type_names(store.schema(topic)), store.describe(topic)
+    if as_json:
+        outcome("", as_json, topic=topic, columns=types, partitions=partitions.to_pylist())
+        return
+    show(pa.table({"column": list(types), "type": list(types.values())}), as_json)
+    say("")
+    show(partitions, as_json)
+
+
+def groups(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
+    """List the consumer groups and their positions, also in sources outside the store."""
+    table = audit.groups(open_store(url, options, read_only=True))
+    show(table, as_json, brief=table.schema.names, empty="No consumer group has committed.")
+
+
+def lag(
+    url: Url,
+    group: Annotated[str | None, typer.Argument(metavar="GROUP", help="Default: all.")] = None,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Show how many committed records each consumer group has yet to take."""
+    table = audit.lag(open_store(url, options, read_only=True), group)
+    show(table, as_json, brief=table.schema.names, empty="No consumer group reads a topic.")
+
+
+def transactions(
+    url: Url,
+    only_open: Annotated[bool, typer.Option("--open", help="Only unfinished ones.")] = False,
+    stuck: Annotated[bool, typer.Option("--stuck", help="Only those to recover.")] = False,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Show each transactional id's latest transaction."""
+    store = open_store(url, options, read_only=True)
+    table = audit.transactions(store, stuck=stuck) if only_open or stuck else store.transactions()
+    show(table, as_json, brief=JOURNAL_COLUMNS, empty="There are no such transactions.")
+
+
+def history(
+    url: Url,
+    id_: Annotated[str | None, typer.Argument(metavar="ID", help="Default: all.")] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=0, help="Only the last so many rows.")
+    ] = None,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Show the journal: a row for each step of each transaction."""
+    table = open_store(url, options, read_only=True).history()
+    if id_ is not None:
+        table = table.filter(pc.equal(table["transactional_id"], id_))
+    if limit is not None:
+        table = table.slice(max(0, table.num_rows - limit))
+    show(table, as_json, brief=JOURNAL_COLUMNS, empty="The journal has no such rows.")
+
+
+def _headline(row: dict[str, Any]) -> str:
+    now = datetime.now(UTC)
+    if row["state"] != "Ongoing":
+        ending = "committed" if row["state"] == "PrepareCommit" else "aborted"
+        condition = f"It has {ending}, but its markers are not all written."
+    elif row["stuck"]:
+        condition = f"It timed out {_span(now - row['deadline'])} ago."
+    else:
+        condition = f"It times out in {_span(row['deadline'] - now)}."
+    return (
+        f"{'STUCK' if row['stuck'] else 'Open'}: transaction {row['transaction_number']} of "
+        f'"{row["transactional_id"]}", since {row["started_at"]:%Y-%m-%dT%H:%M:%SZ} '
+        f"({_span(now - row['started_at'])} ago). {condition}"
+    )
+
+
+def _place(row: dict[str, Any]) -> str:
+    name = f'source "{row["source"]}"' if row["source"] else f"{row['topic']}/{row['partition']}"
+    if row["consumer_group"] is not None:
+        return f'group "{row["consumer_group"]}" waits for its pending offset in {name}'
+    if row["first_offset"] > row["last_stable_offset"]:
+        return f"{name}: open from offset {row['first_offset']}, behind an older transaction"
+    return f"{name}: readers stop at offset {row['first_offset']}; the end is {row['end_offset']}"
+
+
+def _remedy(row: dict[str, Any], url: str, options: list[str]) -> str:
+    words = ["txstore", "fence" if row["state"] == "Ongoing" and not row["stuck"] else "recover"]
+    for option in options:
+        name, _, value = option.partition("=")
+        # Only what is known to be no secret is repeated. A URL may have a password in it.
+        words += ["-o", option if name in _PLAIN_OPTIONS and "@" not in value else f"{name}=..."]
+    names = [url, row["transactional_id"]] if words[1] == "fence" else [url]
+    return shlex.join([*words, *(["--"] if any(at[0] == "-" for at in names) else []), *names])
+
+
+def _span(span: timedelta) -> str:
+    return str(timedelta(seconds=max(0, round(span.total_seconds()))))

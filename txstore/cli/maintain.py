@@ -1,0 +1,130 @@
+"""The commands that repair, tidy and check a store."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from txstore.cli.exits import DAMAGED
+from txstore.cli.inspect import JOURNAL_COLUMNS
+from txstore.cli.options import (
+    DryRun,
+    Json,
+    StorageOptions,
+    Topic,
+    Url,
+    Yes,
+    age,
+    confirm,
+    open_store,
+)
+from txstore.cli.output import notice, outcome, progress, say, show
+from txstore.errors import InvalidStateError
+from txstore.formats.spelling import Spelling
+from txstore.maintenance.reports import OnProgress
+from txstore.records.names import Names
+
+AnyTopic = Annotated[str | None, typer.Argument(metavar="TOPIC", help="Default: the whole store.")]
+
+
+def recover(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
+    """Finish the transactions that are decided, and abort those that have timed out."""
+    ended = open_store(url, options).recover()
+    show(ended, as_json, brief=JOURNAL_COLUMNS, empty="There was nothing to recover.")
+
+
+def fence(
+    url: Url,
+    id_: Annotated[str, typer.Argument(metavar="ID", help="The transactional id.")],
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Abort an id's open transaction, and stop its running producer from committing again."""
+    open_store(url, options).fence(id_)
+    outcome(f'Fenced "{id_}".', as_json, transactional_id=id_)
+
+
+def compact(
+    url: Url,
+    topic: AnyTopic = None,
+    dry_run: DryRun = False,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Merge small files, compact by key and apply retention."""
+    with _progress() as follow:
+        done = open_store(url, options).compact(topic, dry_run=dry_run, progress=follow)
+    show(done, as_json, brief=done.schema.names, empty="There is nothing to compact.")
+
+
+def erase(
+    url: Url,
+    topic: Topic,
+    where: Annotated[
+        list[str], typer.Option(metavar="COLUMN=VALUE", help="Repeatable: all must hold.")
+    ],
+    yes: Yes = False,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Remove the records that match. Their bytes go with a later vacuum."""
+    confirm(yes, "Erasing records")
+    store = open_store(url, options)
+    schema, filters = store.schema(topic), []
+    for condition in where:
+        given, equals, text = condition.partition("=")
+        if not equals:
+            raise typer.BadParameter(f"{condition!r} is not COLUMN=VALUE.", param_hint="--where")
+        name = Names(schema.names).resolve(given)
+        try:
+            filters.append((name, "=", Spelling().reader(schema.field(name).type)(text)))
+        except ValueError:
+            advice = f'{text!r} is no {schema.field(name).type}, which is the type of "{name}".'
+            raise typer.BadParameter(advice, param_hint="--where") from None
+    with _progress() as follow:
+        done = store.erase(topic, filters, progress=follow)
+    message = f"Records erased: {done.records:,}. Their bytes stay until vacuum deletes old files."
+    outcome(message, as_json, **asdict(done))
+
+
+def vacuum(
+    url: Url,
+    topic: AnyTopic = None,
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="Longer than any read or write takes.")
+    ] = "7d",
+    dry_run: DryRun = False,
+    force: Annotated[bool, typer.Option("--force", help="Allow an age under an hour.")] = False,
+    options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Delete old log entries, and the files that nothing has needed for a while."""
+    grace, store = age(older_than, "--older-than"), open_store(url, options)
+    try:
+        with _progress() as follow:
+            done = store.vacuum(grace, topic=topic, dry_run=dry_run, force=force, progress=follow)
+    except InvalidStateError as error:
+        raise InvalidStateError(str(error).replace("force=True", "--force")) from error
+    show(done, as_json, empty="There is nothing to delete.")
+    if dry_run:
+        notice("That was a dry run: nothing was deleted.")
+
+
+def verify(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
+    """Read the whole store, and list what is wrong with it. Exits with 6 if anything is."""
+    with _progress() as follow:
+        problems = open_store(url, options, read_only=True).verify(progress=follow)
+    for problem in problems:
+        outcome(problem.message, as_json, **asdict(problem))
+    if problems:
+        raise typer.Exit(DAMAGED)
+    if not as_json:
+        say("Nothing is wrong.")
+
+
+@contextmanager
+def _progress() -> Iterator[OnProgress]:
+    with progress() as report:
+        yield lambda at: report(f"{at.subject}: {at.stage}", at.done, at.total)

@@ -1,0 +1,147 @@
+"""How one value is written as text, and the function that reads it as each type."""
+
+import base64
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, tzinfo
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+Binary = Literal["text", "base64"]
+
+TRUTHS = {"true": True, "false": False}
+_BOOLEANS = TRUTHS | {"t": True, "f": False, "yes": True, "no": False, "1": True, "0": False}
+_NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"})
+_ISO_TIME = re.compile(
+    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,6}0*)?)? ?(Z|[+-]\d\d(:?\d\d)?)?)?", re.ASCII
+)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The options that settle what a text leaves open. Methods refuse by `ValueError(advice)`."""
+
+    decimal: str | None = "."
+    """The decimal mark. None takes a point, except where it could as well mark thousands."""
+    thousands: str | None = None
+    date_formats: tuple[str, ...] = ()
+    zone: tzinfo | None = None
+    nulls: frozenset[str] = frozenset()
+    binary: Binary = "text"
+
+    def reader(self, kind: pa.DataType) -> Callable[[str], Any]:
+        """Return the function that reads a text as a flat type."""
+        if pa.types.is_string(kind):
+            return str
+        if pa.types.is_binary(kind):
+            return str.encode if self.binary == "text" else _from_base64
+        if pa.types.is_floating(kind):
+            return lambda text: self._float(text.strip(), kind)
+        if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
+            return lambda text: self.number(text.strip())
+        if pa.types.is_timestamp(kind):
+            read = self._instant if kind.tz else self._wall_clock
+            return lambda text: read(text.strip())
+        if pa.types.is_date(kind):
+            return lambda text: self._date(text.strip())
+        return _boolean
+
+    def number(self, text: str) -> int | Decimal:
+        """Return a number exactly."""
+        if not self._number.fullmatch(text):
+            raise ValueError(
+                "is not a number. Name its marks with --decimal and --thousands, or a word for "
+                "no value with --null."
+            )
+        if self.decimal is None and _MAYBE_THOUSANDS.fullmatch(text):
+            raise ValueError(
+                "may be a fraction or thousands. Give --decimal . or --decimal , --thousands ."
+            )
+        bare = text.replace(self.thousands, "") if self.thousands else text
+        return int(bare) if bare.lstrip("+-").isdigit() else Decimal(bare.replace(",", "."))
+
+    def time(self, text: str) -> datetime:
+        """Return a date or a time, with a zone only if the text has one."""
+        found = set()
+        for pattern in self.date_formats:
+            try:
+                found.add(datetime.strptime(text, pattern))  # noqa: DTZ007
+            except ValueError:
+                continue
+        if len(found) > 1:
+            raise ValueError("fits more than one --date-format. Give only the right one.")
+        if found:
+            return found.pop()
+        if not _ISO_TIME.fullmatch(text):
+            raise ValueError(
+                "is not written like 2026-12-25 or 2026-12-25T09:14:02.123456Z. Give its pattern, "
+                "as in --date-format %d/%m/%Y, or a word for no value with --null."
+            )
+        try:
+            return datetime.fromisoformat(re.sub(r" (?=[Z+-])", "", text))
+        except ValueError as error:
+            raise ValueError(f"is no date or time: {error}.") from None
+
+    @cached_property
+    def _number(self) -> re.Pattern[str]:
+        mark = re.escape(self.decimal or ".")
+        grouped = rf"|[1-9]\d{{0,2}}({re.escape(self.thousands)}\d{{3}})+" if self.thousands else ""
+        body = rf"(\d{{1,400}}{grouped})({mark}\d*)?|{mark}\d+"
+        return re.compile(rf"[+-]?({body})([eE][+-]?\d{{1,3}})?", re.ASCII)
+
+    def _float(self, text: str, kind: pa.DataType) -> float:
+        if text.lower() in _NOT_FINITE:
+            return float(text)
+        return nearest_float(self.number(text), kind)
+
+    def _instant(self, text: str) -> datetime:
+        value = self.time(text)
+        if value.tzinfo is None:
+            if self.zone is None:
+                raise ValueError("has no time zone. Name it, as in --timezone UTC.")
+            value = value.replace(tzinfo=self.zone)
+            if value.utcoffset() != value.replace(fold=1).utcoffset():
+                raise ValueError(
+                    f"comes twice or never in {self.zone}, as the clocks change. Add its offset."
+                )
+        return value.astimezone(UTC)
+
+    def _wall_clock(self, text: str) -> datetime:
+        if (value := self.time(text)).tzinfo:
+            raise ValueError("has a time zone, which this column cannot keep. Remove it.")
+        return value
+
+    def _date(self, text: str) -> date:
+        if (value := self._wall_clock(text)).time() != time():
+            raise ValueError("has a time of day, which this column cannot keep. Remove it.")
+        return value.date()
+
+
+def nearest_float(number: int | Decimal, kind: pa.DataType) -> float:
+    """Round a fraction, as any float is rounded, but not a whole number such as an id."""
+    with np.errstate(over="ignore"):
+        value = float(Decimal(number))
+        value = float(np.float32(value)) if kind.bit_width == 32 else value
+    if math.isinf(value) or (number and not value) or (type(number) is int and value != number):
+        raise ValueError(f"does not fit a {kind}. Use a decimal or string column.")
+    return value
+
+
+def _boolean(text: str) -> bool:
+    if (value := _BOOLEANS.get(text.strip().lower())) is None:
+        raise ValueError("is not true or false. Name a word for no value with --null.")
+    return value
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError:
+        raise ValueError("is not base64. Leave --binary out to store it as text.") from None
