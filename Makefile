@@ -7,6 +7,7 @@ ARGS ?=
 BIN := .venv/bin
 SOURCE := txstore $(wildcard spark_jobs)
 MINIO_VERSION := 2025.01.20.14.49.07
+COMPOSE_VERSION := 5.5.1
 
 # Spark's launchers and workers take the first Python on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -34,7 +35,7 @@ format: .venv/.dev ## Sort imports and format the code
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
-tools: .tools/minio/bin/minio .tools/jars/.done .tools/kafka/.done ## Install MinIO, Spark's JARs and Kafka in .tools (needs micromamba and Maven)
+tools: .tools/minio/bin/minio .tools/jars/.done .tools/kafka/.done .tools/compose/bin/docker-compose ## Install MinIO, Spark's JARs, Kafka and Compose in .tools (needs micromamba and Maven)
 
 simulate: .venv/.dev ## Run the seeded simulator (SEEDS=n)
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
@@ -56,6 +57,11 @@ $(BIN)/python:
 .tools/minio/bin/minio:
 	micromamba create --yes --quiet --prefix '$(CURDIR)/.tools/minio' --override-channels \
 		--channel conda-forge minio-server=$(MINIO_VERSION)
+
+# After MinIO, so that two copies of micromamba never compete for its cache.
+.tools/compose/bin/docker-compose: | .tools/minio/bin/minio
+	micromamba create --yes --quiet --prefix '$(CURDIR)/.tools/compose' --override-channels \
+		--channel conda-forge docker-compose=$(COMPOSE_VERSION)
 
 .tools/jars/.done: tools/spark-jars.xml
 .tools/kafka/.done: tools/kafka-broker.xml

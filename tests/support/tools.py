@@ -15,6 +15,11 @@ def minio_binary():
     return shutil.which("minio", path=TOOLS / "minio" / "bin") or shutil.which("minio")
 
 
+def compose_binary():
+    """Return the path of Docker Compose, or None."""
+    return shutil.which("docker-compose", path=TOOLS / "compose" / "bin")
+
+
 def spark_jars():
     """Return the folder with Spark's JARs for Delta, S3 and Kafka, or None."""
     folder = Path(os.environ.get("TXSTORE_JARS") or TOOLS / "jars").absolute()
@@ -32,6 +37,7 @@ def _holding(folder, *patterns):
 
 NEEDS = {
     "minio": (minio_binary, "the MinIO server"),
+    "compose": (compose_binary, "Docker Compose"),
     "jars": (spark_jars, "Spark's JARs for Delta and S3"),
     "kafka": (kafka_jars, "the Kafka broker"),
 }
