@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from txstore.storage import checksums
@@ -13,7 +14,9 @@ from txstore.storage.streams import output_stream
 ROW_GROUP_BYTES = 16 * 2**20
 ROW_GROUP_ROWS = 2**20
 TINY_ROWS = 8
-"""For so few rows, dictionaries and statistics take longer to write than the values."""
+"""For so few rows, statistics take longer to write than the values."""
+SAMPLE_ROWS = 1024
+"""How many rows tell whether a column repeats itself. A shorter file gets no dictionaries."""
 _NAME_KEY = "txstore.name"
 
 
@@ -25,7 +28,7 @@ def parquet_writer(
     signer = checksums.Signer(sink.write)
     with (
         output_stream(signer.write) as stream,
-        _unsigned_writer(stream, schema, name, compression) as writer,
+        _unsigned_writer(stream, schema, name, compression, _ordered(schema), True) as writer,
     ):
         yield writer
         signer.expect_footer()
@@ -42,8 +45,9 @@ def encode_parquet(table: pa.Table, name: str, compression: str) -> memoryview:
     sink = pa.BufferOutputStream()
     is_small = table.get_total_buffer_size() <= ROW_GROUP_BYTES
     group_rows = ROW_GROUP_ROWS if is_small else rows_within(table, ROW_GROUP_BYTES)
-    is_tiny = table.num_rows <= TINY_ROWS
-    with _unsigned_writer(sink, table.schema, name, compression, is_tiny=is_tiny) as writer:
+    schema = table.schema
+    ordered = _ordered(schema) if table.num_rows > TINY_ROWS else []
+    with _unsigned_writer(sink, schema, name, compression, ordered, _repeating(table)) as writer:
         writer.write_table(table, min(group_rows, ROW_GROUP_ROWS))
     data = memoryview(sink.getvalue()).cast("B")
     checksums.sign(data)
@@ -73,19 +77,57 @@ def decode_parquet(data: bytes, name: str, where: str) -> pa.Table:
 
 @contextmanager
 def _unsigned_writer(
-    sink: pa.NativeFile, schema: pa.Schema, name: str, compression: str, *, is_tiny: bool = False
+    sink: pa.NativeFile,
+    schema: pa.Schema,
+    name: str,
+    compression: str,
+    statistics: list[str],
+    dictionaries: list[str] | bool,
 ) -> Iterator[pq.ParquetWriter]:
-    ordered = [] if is_tiny else [field.name for field in schema if _is_ordered(field.type)]
     with pq.ParquetWriter(
         sink,
         schema,
         compression=compression,
-        use_dictionary=not is_tiny,
-        write_statistics=ordered or False,
+        use_dictionary=dictionaries or False,
+        write_statistics=statistics or False,
         write_page_checksum=True,
     ) as writer:
         yield writer
         writer.add_key_value_metadata({_NAME_KEY: name, checksums.KEY: checksums.BLANK})
+
+
+def _repeating(table: pa.Table) -> list[str]:
+    """Return the paths of the columns that deserve a dictionary.
+
+    On distinct values, such as ids, a dictionary makes a file larger and several times slower.
+    """
+    if table.num_rows < SAMPLE_ROWS:
+        return []
+    sample = table.slice(0, SAMPLE_ROWS)
+    # Among n values drawn from k, about n * n / 2k repeat. This asks for k below half of the rows.
+    enough = min(SAMPLE_ROWS**2 / table.num_rows, SAMPLE_ROWS / 2)
+    return [
+        path
+        for field, column in zip(table.schema, sample.columns, strict=True)
+        if field.type.num_fields or SAMPLE_ROWS - len(pc.unique(column)) >= enough
+        for path in _leaf_paths(field.name, field.type)
+    ]
+
+
+def _leaf_paths(path: str, kind: pa.DataType) -> list[str]:
+    if pa.types.is_map(kind):
+        children = {"key_value.key": kind.key_type, "key_value.value": kind.item_type}
+    elif pa.types.is_list(kind):
+        children = {"list.element": kind.value_type}
+    elif pa.types.is_struct(kind):
+        children = {field.name: field.type for field in kind}
+    else:
+        return [path]
+    return [leaf for name, each in children.items() for leaf in _leaf_paths(f"{path}.{name}", each)]
+
+
+def _ordered(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if _is_ordered(field.type)]
 
 
 def _is_ordered(kind: pa.DataType) -> bool:
