@@ -1,7 +1,7 @@
 """Consumers deliver each committed record once, and two workers never both commit it."""
 
 import threading
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -277,3 +277,59 @@ def test_poll_waits_for_records(store):
     later.start()
     assert ids(consumer.poll(timeout=60)) == [1]
     later.join()
+
+
+@pytest.mark.parametrize("between", ["committed", "position", "lag"])
+def test_retry_with_the_records_of_an_aborted_poll_is_refused(store, between):
+    append(store, 1, 2)
+    producer, consumer = store.producer("job"), store.consumer("events", group="copiers")
+    records = consumer.poll()
+    rival = store.consumer("events", group="copiers")
+    store.producer("rival").process(rival, copy, until_idle=True)
+
+    for reason in ("Another worker", "Poll again", "Poll again"):
+        transaction = producer.transaction(consumer)
+        copy(transaction, records)
+        with pytest.raises(txstore.TransactionAbortedError, match=reason):
+            transaction.commit()
+        getattr(consumer, between)()
+    assert ids(store.read_arrow("copies")) == [1, 2]
+
+
+def test_abort_asks_no_new_poll_of_a_consumer_that_gave_it_nothing(store):
+    append(store, 1)
+    busy, idle = (store.consumer(topic, group="joiner") for topic in ("events", "copies"))
+    producer = store.producer("job")
+    idle.poll(timeout=0)
+    for ending in ("abort", "commit"):
+        transaction = producer.transaction(busy, idle)
+        busy.poll()
+        getattr(transaction, ending)()
+
+    assert store.offsets("joiner") == {("events", 0): 1}
+
+
+def test_seek_past_a_record_that_aborted_its_transaction_can_be_committed(store):
+    append(store, 1, 2)
+    consumer = store.consumer("events", group="readers")
+    transaction = store.producer("job").transaction(consumer)
+    consumer.poll()
+    transaction.abort()
+    consumer.seek(0, 1)
+    consumer.commit()
+
+    assert consumer.committed() == {0: 1}
+
+
+@pytest.mark.parametrize("order", ["offset", "commit"])
+def test_group_is_told_of_a_loss_in_a_partition_that_it_had_not_reached(store, order):
+    store.create_topic("wide", EVENTS, partitions=2, retention=timedelta(0))
+    append(store, 1, topic="wide", partition=0)
+    consumer = store.consumer("wide", group="readers", order=order)
+    consumer.poll()
+    consumer.commit()
+    append(store, 2, topic="wide", partition=1)
+    store.compact("wide")
+
+    with pytest.raises(txstore.DataLossError, match='0 to 0 of topic "wide", partition 1'):
+        store.consumer("wide", group="readers", order=order).poll(timeout=0)

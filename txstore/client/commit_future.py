@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from txstore.client.publication import Receipt
-from txstore.storage.runtime import Runtime, settle
+from txstore.storage.runtime import Runtime, Task, settle_once
 
 
 class CommitFuture(Future[Receipt]):
@@ -15,12 +15,17 @@ class CommitFuture(Future[Receipt]):
     looks cannot commit later work on top of a hole.
     """
 
-    def __init__(self, runtime: Runtime, commit: Callable[[], Receipt]) -> None:
+    def __init__(self, commit: Callable[[], Receipt]) -> None:
         super().__init__()
         self.is_seen = False
         self._callbacks_running = 0
+        self._run = partial(settle_once, [commit], self)
+        self._task: Task[None] | None = None
         self.set_running_or_notify_cancel()
-        self._task = runtime.detach(partial(settle, self, commit))
+
+    def start(self, runtime: Runtime) -> None:
+        """Begin the commit, unless it has begun."""
+        self._task = self._task or runtime.detach(self._run)
 
     @property
     def error(self) -> BaseException | None:
@@ -30,7 +35,11 @@ class CommitFuture(Future[Receipt]):
     def wait(self) -> None:
         """Return once the commit has ended, in whatever way."""
         if not self.done():
-            self._task.result()
+            if self._task:
+                self._task.result()
+            # If `start` was interrupted, the commit may be on another thread or on none.
+            self._run()
+            super().exception()
 
     def result(self, timeout: float | None = None) -> Receipt:
         self.exception(timeout)

@@ -12,6 +12,7 @@ from txstore.client.arguments import check_count, check_seconds
 from txstore.client.client import Client
 from txstore.client.cursor import Cursor, settled_group
 from txstore.client.feed import Feed, Where
+from txstore.client.owned import Owned
 from txstore.errors import InvalidStateError
 from txstore.protocol.appends import check_partition
 from txstore.protocol.offsets import ConsumerGroup, Order, Position, Shown, check_order, input_name
@@ -26,7 +27,7 @@ T = TypeVar("T")
 DEFAULT_MAX_RECORDS = 10_000
 
 
-class Consumer:
+class Consumer(Owned):
     """Delivers a topic's committed records, each once, for a transaction to commit its position.
 
     There is no membership: of two consumers that process the same records, only one can commit.
@@ -41,6 +42,7 @@ class Consumer:
         partitions: Iterable[int] | None,
         worker: tuple[int, int] | None,
     ) -> None:
+        super().__init__()
         self.topic = topic
         self.group = group
         self._client = client
@@ -89,6 +91,7 @@ class Consumer:
 
         moved = self._read(locate)
         self._cursor.positions |= moved
+        self._cursor.holds_void_records = False
 
     def position(self) -> dict[int, Shown]:
         """Return where the next poll begins, by partition."""
@@ -137,6 +140,7 @@ class Consumer:
         site, patience = self._client.site, Patience(self._client.runtime, timeout, 0.005, 0.5)
 
         def attempt(view: View[Topic]) -> tuple[Any, int] | None:
+            self._cursor.holds_void_records = False
             starts = self._cursor.positions if self._load(view, 0) else {}
             plan, runs, positions = self._feed.deliver(view, starts, limit=limit)
             count = sum(self._feed.count(runs).values())
@@ -179,6 +183,7 @@ class Consumer:
         return held if isinstance(held, Position) and is_here else None
 
     def _check_open(self) -> None:
+        self._check_process()
         if self._is_closed:
             raise InvalidStateError("This consumer is closed. Get another from store.consumer().")
 

@@ -65,6 +65,8 @@ class Cursor:
         self._committed: dict[int, Offset | None] = {}
         self._claimed: dict[int, Position] = {}
         self._is_rewound = False
+        self.holds_void_records = False
+        """Whether the caller's last poll was undone, so that its records must not be written."""
         self._writer = fresh_writer(client)
         self._sequence = 0
         self._unsettled: tuple[Mapping[str, Move], int] | None = None
@@ -89,8 +91,12 @@ class Cursor:
                 self.positions[partition] = self._claimed[partition] = start_of(group, partition)
         return is_settled
 
-    def rewind(self) -> None:
-        """Go back to the committed positions at the next use. Any thread may call it."""
+    def rewind(self, *, has_claimed: bool) -> None:
+        """Go back to the committed positions at the next use. Any thread may call it.
+
+        `has_claimed` says that the caller took moves which will now not commit.
+        """
+        self.holds_void_records |= has_claimed or self._has_moved()
         self.rewinds += 1
         self._is_rewound = True
 
@@ -99,12 +105,16 @@ class Cursor:
 
         `rewinds` is their count as of the first poll that the caller is about to commit.
         """
-        moved = {at: now for at, now in self.positions.items() if now != self._claimed[at]}
-        if rewinds != self.rewinds or (moved and self._is_rewound):
+        has_moved = self._has_moved()
+        if rewinds != self.rewinds or self.holds_void_records or (has_moved and self._is_rewound):
             raise TransactionAbortedError(
                 f'The consumer of group "{self.group}" was rewound after it was polled, so those '
                 "records cannot be committed. Poll again."
             )
+        if not has_moved:
+            return {}
+        # Where the group began in the other partitions goes too, or a loss there would be silent.
+        moved = {at: now for at, now in self.positions.items() if now != self._committed[at]}
         moves = {input_name(self._topic, at): (self._committed[at], to) for at, to in moved.items()}
         self._claimed |= moved
         self._committed |= moved
@@ -118,9 +128,13 @@ class Cursor:
             raise CommitUnknownError(*self._doubt.args)
         self._settle()
         horizon = self._client.logs.consumer_group(self.group).known().head.horizon_micros
+        begun = max(self._client.runtime.now_micros(), horizon)
         if moves := self.claim(self.rewinds):
-            self._unsettled = moves, max(self._client.runtime.now_micros(), horizon)
+            self._unsettled = moves, begun
             self._settle()
+
+    def _has_moved(self) -> bool:
+        return any(now != self._claimed.get(at, now) for at, now in self.positions.copy().items())
 
     def _settle(self) -> None:
         if self._unsettled is None:
@@ -140,6 +154,6 @@ class Cursor:
         except (TransactionAbortedError, CommitUnknownError) as error:
             self._unsettled = None
             self._doubt = error if isinstance(error, CommitUnknownError) else None
-            self.rewind()
+            self.rewind(has_claimed=True)
             raise
         self._unsettled, self._sequence = None, self._sequence + 1

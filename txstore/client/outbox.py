@@ -54,11 +54,10 @@ class Outbox:
         self._boxes: dict[str, _TopicBox] = {}
 
     def write(self, topic: str, data: object, partition: int | None) -> None:
-        """Stage a DataFrame, Arrow data or a list of dicts."""
-        engine = self._client.engine_for(data)
+        """Stage an engine's files, a pandas DataFrame, Arrow data or a list of dicts."""
 
         def stage(box: _TopicBox) -> None:
-            stager, site = box.stager, self._client.site
+            stager = box.stager
             if isinstance(data, StagedFiles):
                 if data.topic_id != stager.settings.id:
                     raise NotFoundError(
@@ -66,15 +65,10 @@ class Outbox:
                         "written to it. Write them again."
                     )
                 stager.add_files(data.files)
-                return
-            if engine is None:
+            else:
                 stager.add(tables_of(data, stager.settings.columns), partition)
-                return
-            check_destination(stager.settings, partition)
-            horizon = self._client.logs.topic(topic).known().head.horizon_micros
-            stager.add_files(engine.stage(data, site, stager.settings, partition, horizon))
 
-        self._stage(topic, stage, is_repeatable=engine is None and _can_read_twice(data))
+        self._stage(topic, stage, is_repeatable=_can_read_twice(data))
 
     def send(self, topic: str, record: Record, partition: int | None) -> None:
         """Stage one record."""
@@ -114,11 +108,14 @@ class Outbox:
         sealed = {topic: box.stager.seal() for topic, box in self._boxes.items()}
         return {topic: tuple(sorted(held)) for topic, held in sealed.items() if held}
 
+    def files(self) -> list[tuple[Settings, list[DataFile]]]:
+        """Wait until every record is in a file, and return the files by topic."""
+        stagers = [self._boxes[topic].stager for topic in self.seal()]
+        return [(stager.settings, stager.files()) for stager in stagers]
+
     def take(self) -> list[tuple[Settings, list[DataFile]]]:
         """Wait for the files, and hand them over. If that fails, the records stay here."""
-        stagers = [self._boxes[topic].stager for topic in self.seal()]
-        staged = [(stager.settings, stager.files()) for stager in stagers]
-        self._boxes = {}
+        staged, self._boxes = self.files(), {}
         return staged
 
     def _stage(
@@ -148,6 +145,20 @@ class Outbox:
             box.stager.adopt(settings)
             box.check = _checker(box.stager.settings)
         return box
+
+
+def run_on_engine(client: Client, topic: str, data: object, partition: int | None) -> object:
+    """Return a Spark DataFrame as the files that it has been run into, and other data as it is.
+
+    This touches no outbox, so that threads can run several DataFrames for one at once.
+    """
+    if (engine := client.engine_for(data)) is None:
+        return data
+    state = client.logs.topic(topic).refresh().head
+    settings = settings_of(state, topic)
+    check_destination(settings, partition)
+    files = engine.stage(data, client.site, settings, partition, state.horizon_micros)
+    return StagedFiles(settings.id, files)
 
 
 def append(

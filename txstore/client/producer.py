@@ -10,6 +10,7 @@ from txstore.client.client import Client
 from txstore.client.consumer import DEFAULT_MAX_RECORDS, Consumer
 from txstore.client.cursor import Cursor
 from txstore.client.outbox import Outbox
+from txstore.client.owned import Owned
 from txstore.client.publication import Publication
 from txstore.client.session import Session
 from txstore.client.transaction import Transaction
@@ -31,7 +32,7 @@ MAX_ATTEMPTS = 10
 _logger = logging.getLogger("txstore")
 
 
-class Producer:
+class Producer(Owned):
     """The one holder of a transactional id. It runs one transaction at a time, on one thread."""
 
     def __init__(
@@ -42,6 +43,7 @@ class Producer:
         timeout_seconds: float,
         lease: Lease | None = None,
     ) -> None:
+        super().__init__()
         check_seconds(timeout_seconds, "transaction_timeout")
         self._client = client
         self._session = Session(client, transactional_id, group, timeout_seconds, lease)
@@ -113,8 +115,10 @@ class Producer:
 
         If that commit failed and nobody has seen its error, it is raised here.
         """
+        if self._is_inherited():
+            return
         self._is_closed = True
-        if self._current and self._current._phase == "open":
+        if self._current and self._current._is_unended():
             self._current._abort_quietly()
         unseen = self._unseen_commit()
         try:
@@ -135,9 +139,10 @@ class Producer:
         self, consumers: Iterable[Consumer], key: Commit, tags: dict[str, str]
     ) -> Transaction:
         name, session = f'Producer "{self.transactional_id}"', self._session
+        self._check_process()
         if self._is_closed:
             raise InvalidStateError(f"{name} is closed. Get another from store.producer().")
-        if self._current and self._current._phase == "open":
+        if self._current and self._current._is_unended():
             raise InvalidStateError(f"{name} has an open transaction. Commit or abort it first.")
         previous = self._unseen_commit()
         if not (previous and previous._future and not previous._future.done()):
@@ -228,6 +233,7 @@ def _cursor_in(client: Client, consumer: object) -> Cursor:
             f"A transaction takes consumers, not a {type(consumer).__name__}. "
             "Pass its other arguments by name."
         )
+    consumer._check_process()
     here, there = client.site, consumer._client.site
     if (here.store_id, here.backend.url) != (there.store_id, there.backend.url):
         raise InvalidStateError(

@@ -47,6 +47,7 @@ class Publication:
         self, session: Session, tags: dict[str, str], once: str | None, batch: Batch | None
     ) -> None:
         self.ticket: Ticket | None = None
+        self._receipt: Receipt | None = None
         self._session = session
         self._client = session.client
         self._tags = tags
@@ -58,6 +59,12 @@ class Publication:
         self._records: dict[str, int] = {}
         self._offsets: dict[str, dict[int, Span]] = {}
         self._command: Command | None = None
+
+    @property
+    def may_have_committed(self) -> bool:
+        """Whether its commit was tried, and is not known to have been refused."""
+        is_undecided = self.ticket is not None and self._session.undecided == self.ticket
+        return is_undecided or self._receipt is not None
 
     def register(self, targets: Targets) -> Ticket:
         """Make sure that the state log lists these under the transaction."""
@@ -100,18 +107,22 @@ class Publication:
         session, ticket = self._session, self.ticket
         if ticket is None or self._command is None:
             return Receipt(session.transactional_id)
+        if self._receipt and session.undecided != ticket:
+            return self._receipt
         name = f'Transaction {ticket.number} of producer "{session.transactional_id}"'
         session.undecided = ticket
         try:
             journal = self._command.run()
         except (ProducerFencedError, TransactionAbortedError):
-            session.undecided = None
+            session.undecided = self._receipt = None
             raise
         except StorageError as error:
             raise CommitUnknownError(
                 f"{name} may or may not have committed. Call commit() again, or start a new "
                 f"producer, which settles it. {error}"
             ) from error
+        # Kept before the session moves on, so that an interruption cannot pass for an abort.
+        receipt = self._receipt = self._receipt_of(ticket, commit_stamp(journal, ticket))
         try:
             session.finish(journal, ticket)
         except StorageError as error:
@@ -119,10 +130,13 @@ class Publication:
                 f"{name} is decided, but its markers are not all written. Do not run it again: "
                 f"call commit() again, or start a new producer, which settles it. {error}"
             ) from error
-        if (stamp := commit_stamp(journal, ticket)) is None:
-            return Receipt(session.transactional_id, already_committed=True)
+        return receipt
+
+    def _receipt_of(self, ticket: Ticket, stamp: int | None) -> Receipt:
+        if stamp is None:
+            return Receipt(ticket.transactional_id, already_committed=True)
         time = time_of(stamp)
-        return Receipt(session.transactional_id, ticket.number, time, self._records, self._offsets)
+        return Receipt(ticket.transactional_id, ticket.number, time, self._records, self._offsets)
 
     def _append(self, ticket: Ticket, settings: Settings, files: Sequence[DataFile]) -> None:
         sequence = self._topic_appends.get(settings.name, 0)

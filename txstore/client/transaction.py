@@ -1,6 +1,7 @@
 """A transaction as its user holds it."""
 
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from typing import Literal, Self
 
 from txstore.client.commit_future import CommitFuture
 from txstore.client.cursor import Cursor
-from txstore.client.outbox import Outbox
+from txstore.client.outbox import Outbox, run_on_engine
+from txstore.client.owned import Owned
 from txstore.client.publication import Publication, Receipt
 from txstore.client.session import Session
 from txstore.errors import (
@@ -28,10 +30,11 @@ _logger = logging.getLogger("txstore")
 _Phase = Literal["open", "publishing", "deciding", "committed", "aborted"]
 
 
-class Transaction:
+class Transaction(Owned):
     """Records and consumer offsets that all commit, or none do.
 
-    As a context manager it commits on leaving, and aborts on an exception.
+    As a context manager it commits on leaving, and aborts on an exception. Several threads may
+    fill it, and one ends it.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Transaction:
         *,
         already_committed: bool,
     ) -> None:
+        super().__init__()
         self.already_committed = already_committed
         """Whether its `once` key was committed before, in which case nothing is written."""
         self.receipt: Receipt | None = None
@@ -51,26 +55,36 @@ class Transaction:
         self._publication = publication
         self._outbox = outbox
         self._cursors = {cursor: cursor.rewinds for cursor in cursors}
+        self._claimed: list[Cursor] = []
         self._previous = previous
         self._moves: dict[str, dict[str, Move]] = {}
         self._phase: _Phase = "open"
         self._failure: BaseException | None = None
         self._future: CommitFuture | None = None
+        self._lock = threading.RLock()
 
     def write(self, topic: str, data: object, *, partition: int | None = None) -> None:
         """Stage a Spark or pandas DataFrame, Arrow data or a list of dicts."""
+        self._check_process()
         if self._takes_records():
-            self._outbox.write(topic, data, partition)
+            data = run_on_engine(self._session.client, topic, data, partition)
+            with self._lock:
+                if self._takes_records():
+                    self._outbox.write(topic, data, partition)
 
     def send(self, topic: str, record: Record, *, partition: int | None = None) -> None:
         """Stage one record."""
-        if self._takes_records():
-            self._outbox.send(topic, record, partition)
+        self._check_process()
+        with self._lock:
+            if self._takes_records():
+                self._outbox.send(topic, record, partition)
 
     def delete(self, topic: str, keys: object) -> None:
         """Stage tombstones for some keys of a compacted topic."""
-        if self._takes_records():
-            self._outbox.delete(topic, keys)
+        self._check_process()
+        with self._lock:
+            if self._takes_records():
+                self._outbox.delete(topic, keys)
 
     def send_offsets(
         self, group: str, offsets: Mapping[str, tuple[int | str | None, int | str]]
@@ -78,44 +92,57 @@ class Transaction:
         """Move inputs from outside the store on, each from its committed offset to a new one."""
         check_name("consumer group", group)
         moves = {check_name("source", name): _move(name, pair) for name, pair in offsets.items()}
-        if self._takes_records():
-            self._add_moves(group, moves)
+        self._check_process()
+        with self._lock:
+            if self._takes_records():
+                self._add_moves(group, moves)
 
     def flush(self) -> None:
         """Put what is staged into the partitions now, undecided."""
-        if self._takes_records():
-            with self._aborting_on_failure():
-                self._publish(is_last=False)
+        self._check_process()
+        with self._lock:
+            if self._takes_records():
+                with self._aborting_on_failure():
+                    self._publish(is_last=False)
 
     def commit(self) -> Receipt:
         """Commit, and return once every marker is written. Repeating it is harmless."""
+        self._check_process()
         if self._future:
             self._future.wait()
             self._future.is_seen = True
-        if self._phase == "open":
-            self._close()
-        return self._commit()
+        with self._lock:
+            if self._phase == "open":
+                self._close()
+            return self._commit()
 
     def commit_async(self) -> "Future[Receipt]":
         """Commit in the background. The next transaction fills meanwhile, and fails with it."""
+        self._check_process()
         if self._future is None:
-            if self._phase == "open":
-                self._close()
+            with self._lock:
+                if self._phase == "open":
+                    self._close()
             # At most one commit is under way, which bounds memory.
             self._wait_for_previous()
-            self._future = CommitFuture(self._session.client.runtime, self._commit)
+            self._future = CommitFuture(self._commit)
+        self._future.start(self._session.client.runtime)
         return self._future
 
     def abort(self) -> None:
         """Discard the transaction, and rewind its consumers. Repeating it is harmless."""
+        self._check_process()
         if self._future:
             self._future.wait()
-        if self._phase == "committed":
-            raise InvalidStateError(f"{self._name()} has committed, so it cannot be aborted.")
-        if self._phase == "deciding":
-            self._session.check_usable()
-        if self._phase != "aborted":
-            self._abort()
+        with self._lock:
+            if self._phase == "deciding" and self._publication.may_have_committed:
+                self._session.check_usable()
+                # The outcome is known, then, and only handing over its receipt was interrupted.
+                self._commit()
+            if self._phase == "committed":
+                raise InvalidStateError(f"{self._name()} has committed, so it cannot be aborted.")
+            if self._phase != "aborted":
+                self._abort()
 
     def __enter__(self) -> Self:
         return self
@@ -124,7 +151,7 @@ class Transaction:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         if kind is not None:
-            if self._phase == "open":
+            if self._is_unended() and not self._is_inherited():
                 self._abort_quietly()
         # One that failed must not end in silence just because its error was caught in the block.
         elif self._future is None and (self._phase != "aborted" or self._failure):
@@ -134,6 +161,11 @@ class Transaction:
         with self._aborting_on_failure():
             self._follow_previous()
             self._publication.register(targets)
+
+    def _is_unended(self) -> bool:
+        """Whether it is open, or was left by an interruption on the way to its commit."""
+        is_ending = self._future is not None or self._publication.may_have_committed
+        return not is_ending and self._phase not in ("committed", "aborted")
 
     def _takes_records(self) -> bool:
         if self._phase != "open":
@@ -161,7 +193,9 @@ class Transaction:
                 self._rewind()
             else:
                 for cursor, rewinds in self._cursors.items():
-                    self._add_moves(cursor.group, cursor.claim(rewinds))
+                    if moves := cursor.claim(rewinds):
+                        self._claimed.append(cursor)
+                        self._add_moves(cursor.group, moves)
             self._outbox.seal()
             self._phase = "publishing"
 
@@ -214,30 +248,31 @@ class Transaction:
                 yield
         except BaseException as error:
             # Once the commit may have happened, nothing may be reported or done as if it had not.
-            ticket = self._publication.ticket
-            if ticket is None or self._session.undecided != ticket:
+            if not self._publication.may_have_committed:
                 self._failure = error
                 self._abort_quietly()
             raise
 
     def _abort(self) -> None:
         self._wait_for_previous()
+        # This comes first: positions left ahead would commit with the next transaction.
+        self._rewind()
         self._phase, self._previous = "aborted", None
         self._outbox = Outbox(self._session.client, 0)
-        self._rewind()
         if self._publication.ticket:
             self._session.abort_unfinished()
 
     def _abort_quietly(self) -> None:
         try:
-            self._abort()
+            with self._lock:
+                self._abort()
         except TxStoreError as error:
             # It can never commit now, and its timeout or the next transaction will clear it.
             _logger.info("%s could not write its abort: %s", self._name(), error)
 
     def _rewind(self) -> None:
         for cursor in self._cursors:
-            cursor.rewind()
+            cursor.rewind(has_claimed=cursor in self._claimed)
 
     def _ended(self) -> TxStoreError:
         if isinstance(self._failure, ProducerFencedError):

@@ -227,8 +227,10 @@ class Log(Generic[H, A]):
         return self._adopt(walk.view)
 
     def _adopt(self, view: View[H]) -> View[H]:
+        # A call between the test and the change would let another thread's newer state be undone.
+        now = self._site.runtime.monotonic()
         if self._trusted is None or view.number >= self._trusted.number:
-            self._trusted, self._trusted_at = view, self._site.runtime.monotonic()
+            self._trusted, self._trusted_at = view, now
         return view
 
     def _load(self) -> View[H]:

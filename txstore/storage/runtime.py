@@ -107,17 +107,18 @@ class _PooledTask(Generic[T]):
         self._unclaimed = [work]
         self._future: Future[T] = Future()
         try:
-            _pool(os.getpid()).submit(partial(_claim, self._unclaimed, self._future))
+            _pool(os.getpid()).submit(partial(settle_once, self._unclaimed, self._future))
         except RuntimeError:
             # The pool takes nothing once the program is exiting, but a commit must still end.
-            _claim(self._unclaimed, self._future)
+            settle_once(self._unclaimed, self._future)
 
     def result(self) -> T:
-        _claim(self._unclaimed, self._future)
+        settle_once(self._unclaimed, self._future)
         return self._future.result()
 
 
-def _claim(unclaimed: list[Callable[[], T]], future: "Future[T]") -> None:
+def settle_once(unclaimed: list[Callable[[], T]], future: "Future[T]") -> None:
+    """Do the work in a list of one, unless another thread has taken it."""
     try:
         work = unclaimed.pop()
     except IndexError:

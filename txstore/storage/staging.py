@@ -93,11 +93,14 @@ class Stager:
         parts: dict[int, list[pa.Table]] = {}
         for partition, table in self._partitioned():
             parts.setdefault(partition, []).append(table)
-        self._pieces, self._buffered_bytes = [], 0
+        begun = []
         for partition, tables in sorted(parts.items()):
             name = self._site.new_file_name(self._horizon_micros)
             write = partial(self._write, self.settings, partition, name, tables)
-            self._writes.append((partition, _Write(write, self._site.runtime.spawn(write))))
+            begun.append((partition, _Write(write, self._site.runtime.spawn(write))))
+        # With no call between these, Ctrl-C finds each record in exactly one of the two places.
+        self._writes += begun
+        self._pieces, self._buffered_bytes = [], 0
         return {partition for partition, _ in self._writes}
 
     def files(self) -> list[DataFile]:

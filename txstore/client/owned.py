@@ -1,0 +1,39 @@
+"""What producers, transactions and consumers share: each is one writer, in one process."""
+
+import os
+from typing import NoReturn
+
+from txstore.errors import InvalidStateError
+
+_forks = [0]
+"""How many forks led to this process. It is cheaper to ask than the process id."""
+
+
+class Owned:
+    """Refuses to become two. A copy's appends would pass for repeats, and be dropped."""
+
+    def __init__(self) -> None:
+        self._forks = _forks[0]
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidStateError(
+            f"A {type(self).__name__} cannot be copied, or sent to another process or a Spark "
+            "task. Send the store instead, or give the transaction a DataFrame to write."
+        )
+
+    def _is_inherited(self) -> bool:
+        return self._forks != _forks[0]
+
+    def _check_process(self) -> None:
+        if self._forks != _forks[0]:
+            raise InvalidStateError(
+                f"This {type(self).__name__} was made before a fork, and belongs to the parent "
+                "process. Get another from the store in this one."
+            )
+
+
+def _count_fork() -> None:
+    _forks[0] += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
