@@ -56,6 +56,7 @@ def digest(data: pa.Table | pa.RecordBatchReader) -> Digest:
     import duckdb
 
     with duckdb.connect() as connection:
+        connection.execute("SET enable_progress_bar = false")
         totals = f"count(*), coalesce(sum(hash({', '.join(SCHEMA.names)})), 0)"
         return Digest(*connection.from_arrow(data).aggregate(totals).fetchall()[0])
 
