@@ -19,6 +19,7 @@ from tests.maintenance.rig import (
     keys,
     placed,
     records,
+    vacuum_now,
 )
 
 
@@ -94,6 +95,7 @@ def test_a_tombstone_stays_for_its_time_and_then_goes(world, events):
     producer = events.producer("a")
     commit(producer, 1, 2)
     delete(producer, 1)
+    events.compact("events")
     world.wait(23 * HOUR)
 
     events.compact("events")
@@ -105,9 +107,57 @@ def test_a_tombstone_stays_for_its_time_and_then_goes(world, events):
     assert placed(events) == [(2, 1)]
 
 
+@pytest.mark.parametrize("lag", [0 * DAY, 7 * DAY])
+def test_a_consumer_that_has_read_a_value_still_gets_its_old_tombstone(world, events, lag):
+    events.alter_topic("events", compaction_lag=lag)
+    producer = events.producer("a")
+    commit(producer, 1, 2)
+    delete(producer, 1)
+    events.compact("events", dry_run=not lag)
+    world.wait(8 * DAY)
+    consumer = events.consumer("events", "g")
+    assert consumer.poll(timeout=0, max_records=1)["key"].to_pylist() == [1]
+
+    for _ in range(3):
+        events.compact("events")
+        world.wait(7 * HOUR)
+
+    assert drain(consumer) == [(2, 1), (1, 3)]
+
+
+def test_steady_deletes_do_not_put_off_the_end_of_older_tombstones(world, events):
+    producer, ages = events.producer("a"), set()
+    for turn in range(20):
+        delete(producer, turn)
+        world.open().compact("events")
+        vacuum_now(events)
+        left = [key for key, _ in placed(events)]
+        assert left == list(range(left[0], turn + 1))
+        ages.add(6 * HOUR * (turn - left[0]))
+        world.wait(6 * HOUR)
+
+    assert max(ages) == 36 * HOUR
+
+
+def test_a_tombstone_does_not_age_until_the_records_that_it_hides_are_gone(
+    world, events, small_files
+):
+    producer, job = events.producer("a"), world.open()
+    commit(producer, 1, 2, 3)
+    delete(producer, 1)
+    with before(job, lambda: events.erase("events", [("key", "=", 2)]), "put_if_absent"):
+        job.compact("events")
+    world.wait(2 * DAY)
+
+    job.compact("events")
+
+    assert placed(events) == [(3, 2), (1, 4)]
+
+
 @pytest.fixture
 def deleted_long_ago(world, events, small_files):
     """Key 1 is in one step's file, and its spent tombstone in the next one's."""
+    events.alter_topic("events", tombstone_retention=0 * DAY)
     producer = events.producer("a")
     commit(producer, 1, 2, 3)
     delete(producer, 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -88,8 +89,12 @@ class _Run:
 
     def _compact_keys(self) -> None:
         steps = cleanup.oldest_first(self._plan(cleanup.plan_key_compaction))
-        outcomes = compact_all(self._client, self._session, self._worker, steps)
-        for dropped in self._take("keys", [each.step for each in steps], outcomes):
+        waits = cleanup.plan_waits(steps)
+        outcomes = chain(
+            compact_all(self._client, self._session, self._worker, steps),
+            write_all(self._client, None, self._worker, waits),
+        )
+        for dropped in self._take("keys", [*(each.step for each in steps), *waits], outcomes):
             self._row.records_superseded += dropped
 
     def _retain(self) -> None:
@@ -123,7 +128,7 @@ class _Run:
             if isinstance(outcome, FileMissingError):
                 check_replaced(self._log, outcome)
                 outcome = None
-            if outcome and stage == "keys" and not outcome.dropped:
+            if outcome and stage == "keys" and step.files and not outcome.dropped:
                 pass  # Its files are as key compaction would leave them.
             elif outcome and self._commit(step, outcome.added):
                 self._replaced.update(file.name for file in step.files)

@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from txstore.client.client import Client
@@ -76,12 +75,12 @@ class Worker:
         )
 
     def _spent_tombstones(self, planned: KeyStep) -> Offsets:
-        marked = Plan(self.settings, tuple(each for each in planned.scans if each.file.tombstones))
-        query = Query(self.settings, (OFFSET, TOMBSTONE, "_committed_at"))
+        end = planned.spent_end
+        scans = tuple(each for each in planned.scans if each.file.tombstones and each.start < end)
+        query = Query(self.settings, (OFFSET, TOMBSTONE))
         found = [np.empty(0, np.int64)]
-        for table in scan(self.site, marked, query):
-            stamps = table["_committed_at"].cast(pa.int64())
-            is_spent = pc.and_(table[TOMBSTONE], pc.less(stamps, planned.tombstones_before_micros))
+        for table in scan(self.site, Plan(self.settings, scans), query):
+            is_spent = pc.and_(table[TOMBSTONE], pc.less(table[OFFSET], end))
             found.append(table[OFFSET].filter(is_spent).to_numpy())
         return np.concatenate(found)
 

@@ -22,7 +22,10 @@ class KeyStep(Struct, frozen=True):
     """How many records that is."""
     scans: tuple[FileScan, ...]
     """Those of them that can be a key's last."""
-    tombstones_before_micros: int
+    spent_end: int
+    """The tombstones below it go."""
+    starts_wait: bool
+    """Whether it keeps tombstones whose time is to begin once this run has got past them."""
 
 
 def compaction_end(partition: Partition) -> int:
@@ -58,6 +61,24 @@ def stamps_read(contents: Contents, end: int, until_micros: int) -> dict[str, in
     return highest
 
 
+def spent_end(settings: Settings, partition: Partition, now_micros: int) -> int | None:
+    """Return the offset below which tombstones have had their time, or None while they have not.
+
+    That time runs from the removal of the records that they hide, and not from their own commit:
+    a consumer who has only just read such a record must still find its tombstone.
+    """
+    if not (kept_for := settings.tombstone_retention_micros):
+        return NEVER
+    has_waited = not partition.cleaned_end or now_micros - partition.cleaned_micros >= kept_for
+    return partition.cleaned_end if has_waited else None
+
+
+def plan_waits(steps: Sequence[KeyStep]) -> list[Step]:
+    """Plan the steps that start tombstones' time. Each follows all of its partition's others."""
+    ends = {each.step.partition: each.end for each in steps if each.starts_wait}
+    return [Step(partition, (), (), 0, cleaned_end=end) for partition, end in ends.items()]
+
+
 def plan_key_compaction(
     settings: Settings, partition: Partition, contents: Contents, index: FileIndex, now_micros: int
 ) -> list[KeyStep]:
@@ -67,8 +88,7 @@ def plan_key_compaction(
     # A prefix, even though later records may be old enough: see `oldest_first`.
     end = _first_since(contents, index, until, compaction_end(partition))
     stamps = stamps_read(contents, end, until)
-    kept_for = settings.tombstone_retention_micros
-    expired = now_micros - kept_for if kept_for else NEVER
+    spent = spent_end(settings, partition, now_micros)
     limits = (merging.target_bytes(settings), merging.TARGET_ROWS)
     return [
         KeyStep(
@@ -78,7 +98,8 @@ def plan_key_compaction(
             end,
             sum(index.count(file, file.start, min(file.end, end)) for file in files),
             tuple(contenders(file, contents, end) for file in files),
-            expired,
+            spent or 0,
+            spent is not None and any(f.tombstones and spent < min(f.end, end) for f in files),
         )
         for files in merging.tiers(contents.files_in(0, end), *limits)
     ]

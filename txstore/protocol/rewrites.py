@@ -27,6 +27,7 @@ class Step(Struct, frozen=True):
     lost_end: int = 0
     lost_last: tuple[int, int] = (-1, -1)
     compacted_stamps: dict[str, int] = {}
+    cleaned_end: int = 0
 
     @classmethod
     def of(cls, contents: Contents, files: Sequence[DataFile], stable_end: int) -> "Step":
@@ -36,7 +37,8 @@ class Step(Struct, frozen=True):
     @property
     def start(self) -> int:
         """The lowest offset that the step touches."""
-        return min(held[0].start for held in (self.files, self.ranges) if held)
+        starts = (held[0].start for held in (self.files, self.ranges) if held)
+        return min(starts, default=self.cleaned_end)
 
     @property
     def rows(self) -> int:
@@ -97,12 +99,12 @@ def plan_rewrites(
             if (is_settled(taken, step.stable_end) or is_orphan(taken, left))
             and str(taken.start) in live
         )
-        if removed or forgotten:
+        if removed or forgotten or step.cleaned_end > topic.partitions[step.partition].cleaned_end:
             # A slow clock must not cut short the grace of the replaced files' readers.
             retired_micros = max(at_micros, topic.horizon_micros)
             swapped = (topic_id, step.partition, retired_micros, removed, added, forgotten)
             lost = (step.log_start, step.lost_end, step.lost_last)
-            planned.append(Rewritten(*swapped, *lost, step.compacted_stamps))
+            planned.append(Rewritten(*swapped, *lost, step.compacted_stamps, step.cleaned_end))
     return planned
 
 

@@ -105,6 +105,9 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     """Just above the highest offset of any visible record that retention dropped."""
     lost_last: tuple[int, int] = (-1, -1)
     """The highest place and offset, in commit order, of any such record."""
+    cleaned_end: int = 0
+    cleaned_micros: int = 0
+    """By this time, key compaction had removed all that the tombstones below `cleaned_end` hide."""
 
     @property
     def last_stable_offset(self) -> int:
@@ -170,6 +173,7 @@ class Rewritten(Struct, frozen=True, omit_defaults=True, tag="rewrite"):
     lost_end: int = 0
     lost_last: tuple[int, int] = (-1, -1)
     compacted_stamps: dict[str, int] = {}
+    cleaned_end: int = 0
 
 
 TopicAction = Configured | Deleted | Appended | Marked | Rewritten | HorizonRaised
@@ -257,6 +261,8 @@ def _fold_rewrite(topic: Topic, action: Rewritten) -> Folded:
         changes.append(_add_file(section, action.added))
     partitions = list(topic.partitions)
     before = partitions[action.partition]
+    if action.cleaned_end > before.cleaned_end:
+        before = replace(before, cleaned_end=action.cleaned_end, cleaned_micros=action.at_micros)
     partitions[action.partition] = replace(
         before,
         log_start=max(before.log_start, action.log_start),
