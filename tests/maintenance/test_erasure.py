@@ -88,6 +88,54 @@ def test_one_grace_period_later_the_bytes_are_in_no_file(world, events, later_co
     assert keys(world.open()) == [*range(1, 70), *range(later_commits)]
 
 
+def never_published(world, store):
+    txn = store.producer("a").transaction()
+    txn.write("events", records(1, value=SECRET))
+    with pytest.raises(Killed), before(store, die, "put_if_absent", "topics/"):
+        txn.flush()
+
+
+def in_a_deleted_topic(world, store):
+    commit(store.producer("a"), 1, value=SECRET)
+    store.delete_topic("events")
+    store.create_topic("events", SCHEMA)
+
+
+def left_by_a_killed_vacuum(world, store):
+    commit(store.producer("a"), 1, value=SECRET)
+    store.erase("events", MATCH)
+    with pytest.raises(Killed), before(store, die, "delete"):
+        vacuum_now(store)
+
+
+@pytest.mark.parametrize("leave", [never_published, in_a_deleted_topic, left_by_a_killed_vacuum])
+def test_a_copy_that_no_state_names_is_reported_until_vacuum_has_taken_it(world, events, leave):
+    leave(world, world.open())
+    assert events.erase("events", MATCH) == txstore.Erasure("events", 0, 0, 1)
+
+    world.wait(8 * DAY)
+    events.vacuum()
+
+    assert events.erase("events", MATCH) == txstore.Erasure("events", 0, 0, 0)
+    assert holders(world) == []
+
+
+@pytest.mark.parametrize(("is_deleted", "days_after"), [(False, 3), (True, 6)])
+@pytest.mark.parametrize("day", range(3, 7))
+def test_daily_maintenance_does_not_keep_copies_alive(world, events, day, is_deleted, days_after):
+    producer = events.producer("a")
+    for today in range(day + days_after + 1):
+        if today <= day or not is_deleted:
+            commit(producer, today, value=SECRET if today == 1 else "v")
+        if today == day:
+            events.delete_topic("events") if is_deleted else events.erase("events", MATCH)
+        events.compact()
+        events.vacuum(3 * DAY)
+        world.wait(DAY)
+
+    assert holders(world) == []
+
+
 @pytest.mark.parametrize("skip", range(5))
 def test_no_match_escapes_into_a_merge_beside_the_erase(world, events, monkeypatch, skip):
     monkeypatch.setattr(erasure, "ENTRY_FILES", 1)

@@ -1,7 +1,11 @@
 """Maintenance is killed, or overtaken, at each of its requests in turn."""
 
+from contextlib import suppress
+
+import pyarrow as pa
 import pytest
 
+import txstore
 from tests.maintenance.rig import (
     DAY,
     SCHEMA,
@@ -76,6 +80,41 @@ def test_a_second_copy_may_run_between_any_two_requests(lived_in):
 
         assert seen(world) == expected
         assert world.open().verify() == []
+
+
+def replace_topic(store):
+    store.delete_topic("state")
+    vacuum_now(store, topic="state")
+    store.create_topic("state", pa.schema([("key", pa.string())]), partitions=2)
+    with store.producer() as plain:
+        plain.write("state", [{"key": "new"}], partition=0)
+    return [{"key": "new"}]
+
+
+def add_column(store):
+    store.alter_topic("state", add_columns=[("note", pa.string())])
+    with store.producer() as plain:
+        plain.write("state", [{"key": 2, "note": "new"}])
+    store.compact("state")
+    vacuum_now(store, topic="state")
+    return [{"key": 2, "value": None, "note": "new"}]
+
+
+def erase_and_maintain(store):
+    with suppress(txstore.SchemaError):
+        store.erase("state", [("key", "=", 3)])
+    store.compact("state")
+    vacuum_now(store, topic="state")
+
+
+@pytest.mark.parametrize("change", [replace_topic, add_column])
+def test_a_topic_may_change_between_any_two_requests(lived_in, change):
+    for skip in requests_of(lived_in, erase_and_maintain):
+        world, expected = lived_in.copy(), []
+        with before(world.store, lambda w=world, e=expected: e.extend(change(w.open())), skip=skip):
+            erase_and_maintain(world.store)
+
+        assert world.open().read_arrow("state", latest=change is add_column).to_pylist() == expected
 
 
 def test_verify_raises_no_alarm_whatever_happens_between_two_of_its_requests(lived_in):

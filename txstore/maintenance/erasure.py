@@ -8,12 +8,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from txstore.client.client import Client
+from txstore.client.logs import TopicLog
 from txstore.client.reading import check_replaced, contents_of
 from txstore.errors import InvalidStateError, SchemaError, StorageError
 from txstore.maintenance.reports import Erasure, OnProgress, Progress
 from txstore.maintenance.steps import commit
 from txstore.protocol.appends import settings_of
-from txstore.protocol.machine import RETIRED
+from txstore.protocol.garbage import is_partition_file
 from txstore.protocol.planner import Contents
 from txstore.protocol.pruning import may_match
 from txstore.protocol.rewrites import Step, Swap
@@ -24,6 +25,7 @@ from txstore.storage.checkpoints import View
 from txstore.storage.datafiles import FileMissingError, Offsets, read_groups
 from txstore.storage.rewriting import read_ahead, rewrite
 from txstore.storage.runtime import parallel
+from txstore.storage.site import Site
 
 ENTRY_FILES = 64
 """How many files are looked through, and swapped if need be, for one entry."""
@@ -41,8 +43,20 @@ def erase(client: Client, topic: str, filters: object, progress: OnProgress) -> 
         progress(Progress(topic, "erase", index, len(head.partitions)))
         eraser.clear(index, partition.end)
     progress(Progress(topic, "erase", len(head.partitions), len(head.partitions)))
-    retired = log.read(lambda view: log.items(view, RETIRED))
-    return Erasure(topic, eraser.records, eraser.files, len(retired))
+    return Erasure(topic, eraser.records, eraser.files, _count_leftovers(client.site, log))
+
+
+def _count_leftovers(site: Site, log: TopicLog) -> int:
+    """Count by a listing, since no state names what a failed write or a killed vacuum has left."""
+    folder = log.layout.folder
+    paths = (key[len(folder) + 1 :] for key, _ in site.listing(folder))
+    held = {path for path in paths if is_partition_file(path)}
+
+    def live(view: View[Topic]) -> set[str]:
+        indexes = range(len(view.head.partitions))
+        return {file.path for index in indexes for file in contents_of(log, view, index).files}
+
+    return len(held - log.read(live))
 
 
 def _checked(settings: Settings, filters: object) -> Filter:

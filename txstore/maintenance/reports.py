@@ -59,7 +59,7 @@ class Erasure:
     records: int
     files_rewritten: int
     files_awaiting_vacuum: int
-    """All the topic's replaced files that are still kept, since any may hold a copy."""
+    """All data files in the topic's folder that it does not read, since any may hold a copy."""
 
 
 @dataclass

@@ -123,17 +123,12 @@ class _Verdict(NamedTuple):
     at_floor: Head | None
 
     def is_dead_data(self, path: str) -> bool:
-        folder, _, name = path.rpartition("/")
-        is_in_place = (
-            folder.isascii() and folder.isdigit()
+        is_data = (
+            garbage.is_partition_file(path)
             if isinstance(self.head, topic.Topic)
-            else isinstance(self.head, journal.Journal) and not folder
+            else isinstance(self.head, journal.Journal) and garbage.is_own_file(path)
         )
-        return (
-            is_in_place
-            and garbage.is_own_file(name)
-            and garbage.is_dead_file(path, self.referenced, self.head)
-        )
+        return is_data and garbage.is_dead_file(path, self.referenced, self.head)
 
     def is_dead_log_file(self, path: str) -> bool:
         if match := _NUMBERED.fullmatch(path):

@@ -15,6 +15,12 @@ def is_own_file(name: str) -> bool:
     return _OWN_FILE.fullmatch(name) is not None
 
 
+def is_partition_file(path: str) -> bool:
+    """Whether a path within a topic's folder is that of a data file."""
+    folder, _, name = path.rpartition("/")
+    return folder.isascii() and folder.isdigit() and is_own_file(name)
+
+
 def is_dead_file(path: str, referenced: Container[str], committed: Head) -> bool:
     """Whether no state names a file, nor ever can.
 
