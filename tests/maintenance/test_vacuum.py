@@ -1,4 +1,5 @@
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,8 @@ def test_a_paused_writer_commits_intact_data_or_is_refused(world, events, pause,
 
 def test_a_file_that_is_published_in_the_middle_of_a_vacuum_is_kept_or_refused(world, events):
     outcomes = set()
-    for skip in range(request_count(job := world.copy().store, lambda: vacuum_now(job))):
+    counted = world.copy().store
+    for skip in range(request_count(counted, lambda: vacuum_now(counted))):
         trial = world.copy()
         plain, job = trial.store.producer(), trial.open()
         plain.write("events", records(1))
@@ -240,6 +242,17 @@ def test_requests_do_not_grow_with_the_log():
     young, old = costs(100, is_maintained=False), costs(5000, is_maintained=False)
     # They vary with the distance from the last checkpoint, of which there is one in 32 entries.
     assert all(abs(early - late) <= 32 for early, late in zip(young[:3], old[:3], strict=True))
+
+
+def test_a_new_client_passes_years_of_floors_in_a_few_requests(world):
+    for newest in range(1, 9000):
+        world.store._client.logs.floors.publish({"log": newest})
+        if newest < 40 or newest % 997 == 0:
+            fresh = world.open()
+            floors = fresh._client.logs.floors
+            requests = request_count(fresh, partial(floors.fetch, "log"))
+            assert requests <= 1 + 2 * newest.bit_length()
+            assert floors.known("log") == newest
 
 
 def test_after_maintenance_an_old_store_is_as_small_and_as_quick_as_a_young_one():

@@ -63,20 +63,17 @@ class Floors:
         return file.floors
 
     def _refresh(self) -> tuple[int, dict[str, int]]:
-        # Normally one request, which finds nothing. Doubling keeps years of files cheap to pass.
+        # Normally one request, which finds nothing. Bisection keeps years of files cheap to pass.
         number, floors = self._newest
-        stride = 1
-        while True:
-            if (found := self.read(number + stride)) is not None:
-                if any(found.get(log, 0) < floor for log, floor in floors.items()):
-                    raise damaged(
-                        self._site.locate(floor_key(number + stride)), "it lowers a floor"
-                    )
-                number, floors, stride = number + stride, found, stride * 2
-            elif stride > 1:
-                stride = 1
+        stride, absent = 1, None
+        while absent != number + 1:
+            asked = number + stride if absent is None else (number + absent) // 2
+            if (found := self.read(asked)) is None:
+                absent = asked
+            elif any(found.get(log, 0) < floor for log, floor in floors.items()):
+                raise damaged(self._site.locate(floor_key(asked)), "it lowers a floor")
             else:
-                break
+                number, floors, stride = asked, found, stride * 2
         if number > self._newest[0]:
             self._newest = (number, floors)
         return number, floors
