@@ -38,17 +38,18 @@ def compact(arguments: argparse.Namespace) -> None:
     console = Console(width=None if sys.stdout.isatty() else 1000)
     compacted = store.compact(topic, jobs.session("compact"), dry_run=dry_run, progress=report)
     console.print(compaction_table(compacted, dry_run=dry_run))
-    if not arguments.no_vacuum:
-        deleted = store.vacuum(
-            arguments.grace, topic=topic, dry_run=dry_run, force=arguments.force, progress=report
-        )
-        console.print(vacuum_table(deleted, dry_run=dry_run))
+    # Vacuum comes last, since it deletes the old entries and files that a repair would need.
     if arguments.verify:
         for problem in (problems := store.verify(progress=report)):
             print(problem)
         if problems:
             raise CorruptStoreError(f"{store.url} has {len(problems)} problems, listed above.")
         print("Verified: no problems.")
+    if not arguments.no_vacuum:
+        deleted = store.vacuum(
+            arguments.grace, topic=topic, dry_run=dry_run, force=arguments.force, progress=report
+        )
+        console.print(vacuum_table(deleted, dry_run=dry_run))
 
 
 def report(progress: Progress) -> None:
@@ -123,7 +124,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     add("--force", action="store_true", help="allow a grace period under an hour")
     add("--no-vacuum", action="store_true", help="delete nothing")
-    add("--verify", action="store_true", help="check the whole store afterwards")
+    add("--verify", action="store_true", help="check the whole store before the vacuum")
     return jobs.run(parser, compact, argv)
 
 

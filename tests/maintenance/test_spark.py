@@ -104,6 +104,8 @@ def test_delta_spark_reads_the_state_table_after_its_log_is_collected(spark, sto
     store.create_topic("events", SCHEMA)
     with store.producer("a") as producer:
         commit(producer, 1)
+        # The session now remembers versions that are about to go.
+        assert store.transaction_log(spark).count() == 4
         store.compact()
         vacuum_now(store)
         commit(producer, 2)
@@ -133,6 +135,21 @@ def test_the_job_shows_a_dry_run_and_then_does_it(job, store, capsys):
     assert "events: merge 1/1" in printed.err
     assert len(files(store)) == 16
     assert keys(store) == list(range(12))
+
+
+def test_the_job_deletes_nothing_from_a_store_that_fails_to_verify(job, store, capsys):
+    store.create_topic("events", SCHEMA)
+    with store.producer("a") as producer:
+        commit(producer, 1)
+        commit(producer, 2)
+    store.compact()
+    (merged := max(Path(store.url, "topics/events/0").iterdir())).unlink()
+    held = files(store)
+
+    assert job(["--store", store.url, "--grace-hours", "0", "--force", "--verify"]) == 1
+
+    assert merged.name in capsys.readouterr().out
+    assert files(store) == held
 
 
 @pytest.mark.parametrize(
