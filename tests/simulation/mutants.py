@@ -113,6 +113,23 @@ MUTANTS = [
         "stale read",
     ),
     _rule(
+        "vacuum deletes only by a state whose floor is checked",
+        "storage.log:Log._trust",
+        "> max(walk.anchor, 0)",
+        "< 0",
+        "a_vacuum_whose_horizon_took_a_collected_number_deletes_nothing_by_it",
+        "corrupt store",
+        ("storage.log:Log.checkpoint_for_floor", "self._load()", "self.known()"),
+    ),
+    _rule(
+        "a checkpoint is written only once the floor is checked",
+        "storage.log:Log.update",
+        "self._trust(walk)):",
+        "self._checkpoint_if_due(walk.view) and self._trust(walk)):",
+        "an_entry_under_a_collected_number_gets_no_checkpoint",
+        "surprise",
+    ),
+    _rule(
         "an id stays in the group of its first use",
         "client.client:Client.bind",
         "if group not in (None, bound):",
@@ -135,6 +152,14 @@ MUTANTS = [
         "False",
         "a_late_helper_does_not_complete_the_next_transaction",
         "corrupt store",
+    ),
+    _rule(
+        "a timeout aborts no transaction but the one that it names",
+        "protocol.transactions:plan_timeout",
+        "_is_open(row, number)",
+        "True",
+        "a_late_timeout_does_not_abort_the_next_transaction",
+        "surprise",
     ),
     _rule(
         "a step under an older epoch is refused",
@@ -242,6 +267,14 @@ MUTANTS = [
         "corrupt store",
     ),
     _rule(
+        "the horizon does not refuse a repeat",
+        "protocol.appends:plan_append",
+        "if topic.producers.is_repeat(",
+        "if begun >= topic.horizon_micros and topic.producers.is_repeat(",
+        "an_append_that_took_effect_is_not_refused_by_a_later_horizon",
+        "surprise",
+    ),
+    _rule(
         "a rewrite to a file older than the horizon is refused",
         "protocol.rewrites:is_intact",
         "not is_older(name, horizon_micros)",
@@ -281,6 +314,14 @@ MUTANTS = [
         "is_older(name, journal.horizon_micros)",
         "False",
         "a_journal_file_is_written_again_when_the_horizon_passes_it",
+        "corrupt store",
+    ),
+    _rule(
+        "the horizon holds for the state table's joined files",
+        "protocol.rewrites:plan_join",
+        "live, journal.horizon_micros",
+        "live, 0",
+        "a_join_of_journal_files_that_vacuum_overtook_is_refused",
         "corrupt store",
     ),
     _rule(

@@ -10,6 +10,7 @@ from tests.simulation.story import (
     staged,
 )
 from txstore import CommitUnknownError
+from txstore.storage import log
 
 
 def _plain(story, name, topic, keys):
@@ -82,6 +83,32 @@ def a_paused_reader_does_not_take_a_collected_entry_for_the_end(story):
     ids = story.append("t", "x") + story.append("t", "y")
     story.admin.vacuum(3600)
     assert reader.read("t", "read_uncommitted")[0] == ids
+
+
+def a_vacuum_whose_horizon_took_a_collected_number_deletes_nothing_by_it(story):
+    story.topics("t")
+    n, batch, ids = _plain(story, "n", "t", "x")
+    writing = story.pause(n, batch.commit, before=entry("append", "t"))
+    slow = story.client("slow")
+    vacuuming = story.pause(slow, slow.vacuum, before=entry("horizon", "t"))
+    writing.resume()
+    ids += story.append("t", "y")
+    story.admin.vacuum(3600)
+    vacuuming.resume()
+    assert story.read("t") == ids
+
+
+def an_entry_under_a_collected_number_gets_no_checkpoint(story):
+    story.topics("t")
+    story.admin.vacuum(3600)
+    n, batch, _ = _plain(story, "n", "t", "x")
+    story.append("t", "y")
+    story.append("t", "z")
+    story.admin.vacuum(3600)
+    story.tune(log, CHECKPOINT_ENTRIES=1)
+    paused = story.pause(n, batch.commit, after=Step("put", "_checkpoints/latest.json"))
+    assert b'"number":5,' in story.objects["topics/t/_checkpoints/latest.json"]
+    paused.resume()
 
 
 def a_stray_entry_below_the_floor_leads_nobody_astray(story):

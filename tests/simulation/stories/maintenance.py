@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from tests.simulation.story import attempt, committed, entry, flushed, staged
+from tests.simulation.story import Step, attempt, committed, entry, flushed, staged
 from txstore import CommitUnknownError, TransactionAbortedError
 from txstore.protocol import merging
 
@@ -25,6 +25,26 @@ def a_merge_that_vacuum_overtook_is_refused(story):
     story.admin.vacuum()
     paused.resume()
     assert story.read("t") == ids
+
+
+def a_join_of_journal_files_that_vacuum_overtook_is_refused(story):
+    story.producer("a")
+    story.producer("b")
+    m = story.client("m")
+    paused = story.pause(m, m.compact, before=Step("claim", "/_delta_log/", '"type":"join"'))
+    story.admin.vacuum()
+    paused.resume()
+    story.admin.journal()
+
+
+def an_append_that_took_effect_is_not_refused_by_a_later_horizon(story):
+    story.topics("t")
+    a, producer = story.producer("a")
+    transaction = staged(producer, t="x")
+    paused = story.pause(a, transaction.commit, after=entry("append", "t"))
+    story.admin.vacuum()
+    assert paused.resume() is not TransactionAbortedError
+    assert story.read("t") == transaction.ids["t"]
 
 
 def a_writer_that_gave_up_leaves_its_files_for_a_late_append(story):

@@ -116,6 +116,18 @@ def a_late_helper_does_not_complete_the_next_transaction(story):
     assert story.read("t") == first.ids["t"] + second.ids["t"]
 
 
+def a_late_timeout_does_not_abort_the_next_transaction(story):
+    story.topics("t")
+    _, producer = story.producer("a")
+    first = flushed(producer, t="x")
+    helper = story.client("helper", skew_seconds=2 * TIMEOUT_SECONDS)
+    paused = story.pause(helper, helper.recover, before=journal_row("timeout"))
+    first.commit()
+    second = flushed(producer, t="y")
+    paused.resume()
+    assert attempt(second.commit) is not TransactionAbortedError
+
+
 def an_append_after_its_abort_marker_is_refused(story):
     story.topics("t")
     a, producer = story.producer("a")
