@@ -19,6 +19,8 @@ from tests.client.helpers import (
     states,
     watched,
 )
+from txstore.client import outbox
+from txstore.client.plain_producer import fresh_writer
 
 
 def described(store, column, topic="events"):
@@ -303,3 +305,17 @@ def test_plain_flush_can_be_repeated_after_any_failure(store):
     plain.send("events", {"id": 2})
     plain.close()
     assert ids(store.read_arrow("events")) == [1, 2]
+
+
+def test_repeated_append_gets_its_first_offsets_and_a_gap_is_refused(store):
+    client, writer = store._client, fresh_writer(store._client)
+    staging = outbox.Outbox(client, 0)
+    staging.write("events", rows(1, 2), None)
+    ((settings, files),) = staging.take()
+
+    assert outbox.append(client, settings, writer, 0, files) == {0: (0, 2)}
+    append(store, 3)
+    assert outbox.append(client, settings, writer, 0, files) == {0: (0, 2)}
+    with pytest.raises(txstore.InvalidStateError, match="sent append 2, but the next is 1"):
+        outbox.append(client, settings, writer, 2, files)
+    assert ids(store.read_arrow("events")) == [1, 2, 3]

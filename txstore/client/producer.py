@@ -221,7 +221,8 @@ def begin_batch(producer: Producer, batch: Batch) -> Transaction:
     if batches and not last:
         _logger.warning(
             'Producer "%s" has served another query before. If this one is the same with its '
-            "checkpoint lost, whatever it reads again is written again.",
+            "checkpoint lost, whatever it reads again is written again, and whatever lies before "
+            "its starting offsets is skipped.",
             name,
         )
     return producer._begin((), Commit(0, batch=batch), {})

@@ -63,6 +63,8 @@ def exactly_once(
             with begin_batch(producers[run_id], batch) as transaction:
                 if not transaction.already_committed:
                     handler(transaction, frame)
+                # Spark takes a return for success, even if the handler ended the transaction badly.
+                transaction.commit()
         finally:
             frame.unpersist()
 
