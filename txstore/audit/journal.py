@@ -2,13 +2,23 @@
 
 from functools import reduce
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from txstore.errors import NotFoundError
 from txstore.store import Store
 
 _ID, _NUMBER = "transactional_id", "transaction_number"
+
+SESSION_SETTINGS = {
+    "spark.databricks.delta.snapshotPartitions": "2",
+    "spark.sql.shuffle.partitions": "8",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.log.level": "ERROR",
+}
+"""For a notebook's session. A journal is small, and Delta would read its log in fifty tasks."""
+
 _OUTCOMES = {"abort": "aborted", "timeout": "timed out", "fence": "fenced", "duplicate": "repeat"}
 
 
@@ -34,6 +44,7 @@ def transactions(journal: DataFrame) -> DataFrame:
     outcome = F.when(F.col("event").isNull(), "open")
     for event, name in _OUTCOMES.items():
         outcome = outcome.when(F.col("event") == event, name)
+    records = F.aggregate(F.map_values("records"), F.lit(0).cast("long"), lambda a, b: a + b)
     return rows.select(
         _ID,
         _NUMBER,
@@ -42,9 +53,7 @@ def transactions(journal: DataFrame) -> DataFrame:
         "started_at",
         ((F.unix_micros("decided_at") - F.unix_micros("started_at")) / 1e6).alias("seconds"),
         F.array_distinct(F.col("partitions.topic")).alias("topics"),
-        F.aggregate(F.map_values("records"), F.lit(0).cast("long"), lambda a, b: a + b).alias(
-            "records"
-        ),
+        records.alias("records"),
         "tags",
     )
 
@@ -83,36 +92,32 @@ def timeouts(journal: DataFrame) -> DataFrame:
     late = (F.unix_micros("recorded_at") - F.unix_micros("deadline")) / 1e6
     return (
         journal.where(F.col("event") == "timeout")
-        .select(_ID, _NUMBER, "started_at", "deadline", late.alias("seconds_late"), "partitions")
+        .select(_ID, _NUMBER, "started_at", "deadline", late.alias("seconds_late"), _places())
         .orderBy("deadline")
     )
 
 
-def choose(journal: DataFrame) -> tuple[str, int]:
-    """Return the id and number of the latest of the commits that wrote to the most topics."""
+def choose(journal: DataFrame) -> tuple[str, int] | None:
+    """Return the id and number of the latest of the commits to the most topics, if any."""
     commits = transactions(journal).where(F.col("outcome") == "committed")
     row = commits.orderBy(F.size("topics").desc(), F.col("started_at").desc()).first()
-    if row is None:
-        raise NotFoundError("The store has no committed transaction to trace.")
-    return row[_ID], row[_NUMBER]
+    return None if row is None else (row[_ID], row[_NUMBER])
 
 
 def steps(journal: DataFrame, transactional_id: str, number: int) -> DataFrame:
     """Return one transaction's rows in the journal."""
-    is_own = (F.col(_ID) == transactional_id) & (F.col(_NUMBER) == number)
-    return (
-        journal.where(is_own & F.col("started_at").isNotNull())
-        .orderBy("step")
-        .select("state", "event", "epoch", "recorded_at", "partitions", "consumer_groups", "tags")
+    return _rows_of(journal, transactional_id, number).select(
+        "state", "event", "epoch", "recorded_at", _places(), "consumer_groups", "tags"
     )
 
 
-def trace(store: Store, spark: SparkSession, transactional_id: str, number: int) -> DataFrame:
+def trace(store: Store, journal: DataFrame, transactional_id: str, number: int) -> DataFrame:
     """Return the records that one transaction wrote, whatever its outcome, each as JSON.
 
     Those that maintenance has removed, as it does aborted ones, are not shown.
     """
-    last = steps(store.transaction_log(spark), transactional_id, number).tail(1)
+    spark = journal.sparkSession
+    last = _rows_of(journal, transactional_id, number).select("partitions").tail(1)
     if not last:
         raise NotFoundError(f'Producer "{transactional_id}" has no transaction {number}.')
     is_own = (F.col("_transactional_id") == transactional_id) & (
@@ -127,3 +132,14 @@ def trace(store: Store, spark: SparkSession, transactional_id: str, number: int)
     return reduce(lambda whole, part: whole.union(part), frames).orderBy(
         "topic", "partition", "offset"
     )
+
+
+def _rows_of(journal: DataFrame, transactional_id: str, number: int) -> DataFrame:
+    is_own = (F.col(_ID) == transactional_id) & (F.col(_NUMBER) == number)
+    return journal.where(is_own & F.col("started_at").isNotNull()).orderBy("step")
+
+
+def _places() -> Column:
+    """Return a row's partitions in Kafka's spelling, such as "debits-0"."""
+    places = F.transform("partitions", lambda at: F.concat_ws("-", at["topic"], at["partition"]))
+    return places.alias("partitions")
