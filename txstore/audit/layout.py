@@ -107,5 +107,5 @@ def _stretches(partition: Partition, held: Contents) -> Iterator[dict[str, Any]]
         yield {"start": taken.start, "end": taken.end, "kind": kind, **writer}
         if taken.marker is not None and taken.marker not in marked:
             marked.add(taken.marker)
-            kind = "commit marker" if taken.outcome == "committed" else "abort marker"
-            yield {"start": taken.marker, "end": taken.marker + 1, "kind": kind, **writer}
+            marker = "commit marker" if taken.outcome == "committed" else "abort marker"
+            yield {"start": taken.marker, "end": taken.marker + 1, "kind": marker, **writer}
