@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -86,6 +86,9 @@ class Memory:
 
     def make_durable(self, folder):
         pass
+
+    def turn(self, folder):
+        return nullcontext()
 
     def first_of(self, keys):
         self._request("list", keys[0])

@@ -1,6 +1,6 @@
 """One simulated process: its clock, its threads and its connection to the bucket."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -116,6 +116,9 @@ class MemoryBackend:
 
     def make_durable(self, folder):
         """A bucket shows nothing that is not durable."""
+
+    def turn(self, folder):
+        return nullcontext()
 
     def first_of(self, keys):
         return self._send("list", keys[0], lambda: next(filter(self._objects.get, keys), None))

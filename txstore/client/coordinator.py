@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from txstore.client.logs import Logs
 from txstore.errors import TxStoreError
 from txstore.protocol import transactions
@@ -119,6 +121,10 @@ class Coordinator:
         """Return the command that is a transaction's commit point."""
 
         def plan(view: View[Journal]) -> list[Row]:
+            nonlocal commit
+            # Just above the last stamp, this one would change again with each commit that won.
+            if view.head.last_stamp_micros >= commit.at_micros:
+                commit = replace(commit, at_micros=self._now())
             is_repeat = self.is_repeat(view, ticket.transactional_id, commit)
             return transactions.plan_commit(view.head, ticket, commit, is_repeat=is_repeat)
 

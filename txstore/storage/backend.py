@@ -46,6 +46,9 @@ class Backend(Protocol):
     def make_durable(self, folder: str) -> None:
         """Make sure that what others have been seen to write in a folder survives power loss."""
 
+    def turn(self, folder: str) -> AbstractContextManager[None]:
+        """Ask other writers to keep out of a folder for a moment. They may not."""
+
     def first_of(self, keys: Sequence[str]) -> str | None:
         """Return the first that exists of some ascending keys in one folder."""
 

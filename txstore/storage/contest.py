@@ -1,4 +1,6 @@
-"""How a writer waits after losing a race for a log's next number."""
+"""How a writer waits for a log that others are writing too."""
+
+from contextlib import ExitStack
 
 from txstore.errors import StorageError
 from txstore.storage.site import Patience, Site
@@ -16,6 +18,19 @@ class Contest:
         self._folder = folder
         self._begun_seconds = 0.0
         self._patience: Patience | None = None
+        self._turn = ExitStack()
+        self._has_turn = False
+
+    def take_turn(self) -> None:
+        """Wait for a turn, unless this writer has one."""
+        if not self._has_turn:
+            self._turn.enter_context(self._site.backend.turn(self._folder))
+            self._has_turn = True
+
+    def end_turn(self) -> None:
+        """Let the next writer go."""
+        self._has_turn = False
+        self._turn.close()
 
     def begin(self) -> None:
         """Note that an attempt begins."""

@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from txstore.errors import StorageError
 from txstore.storage.backend import Stored, TransientStorageError
 from txstore.storage.keys import checked_key, folder_prefix
 from txstore.storage.streams import output_stream
+from txstore.storage.turns import Turns
 
 _TEMPORARY_NAME = re.compile(r"\.([0-9]{16})-[0-9a-f]+\.tmp")
 _PASSING_ERRORS = frozenset({errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT})
@@ -61,6 +62,7 @@ class LocalBackend:
         self._prefix = os.path.join(self.url, "")
         self._root_seen = False
         self._durable_folders: set[str] = set()
+        self._turns = Turns()
 
     def __repr__(self) -> str:
         return f"LocalBackend({self.url!r})"
@@ -107,6 +109,9 @@ class LocalBackend:
             self._require_root()
         except OSError as error:
             raise _failure("sync", path, error) from error
+
+    def turn(self, folder: str) -> AbstractContextManager[None]:
+        return self._turns.at(self._folder_path(folder))
 
     def first_of(self, keys: Sequence[str]) -> str | None:
         for key in keys:

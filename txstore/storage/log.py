@@ -86,12 +86,19 @@ class Log(Generic[H, A]):
         `StorageError` they may have, or may yet.
         """
         self._site.check_writable()
+        contest = Contest(self._site, self.layout.entries)
+        try:
+            return self._contend(decide, contest)
+        finally:
+            contest.end_turn()
+
+    def _contend(self, decide: Callable[[View[H]], Sequence[A]], contest: Contest) -> View[H]:
         known = self._trusted
         view, is_fresh = known or self._load(), known is None
-        walk, contest = _Walk(view, view.number), Contest(self._site, self.layout.entries)
-        is_current = is_fresh
+        walk, is_current = _Walk(view, view.number), is_fresh
         if self._is_shared and not is_fresh:
             # Alone, a writer saves a request by assuming that nothing has changed.
+            contest.take_turn()
             walk, is_current = self._follow(walk), True
         self._is_shared = walk.view.number > view.number
         while True:
@@ -116,8 +123,10 @@ class Log(Generic[H, A]):
                     self._is_shared = True
                     if is_current:
                         contest.back_off()
+                    contest.take_turn()
                     walk, is_fresh, is_current = self._follow(walk), False, True
                     continue
+                contest.end_turn()
                 if trusted := self._trust(walk):
                     return self._checkpoint_if_due(trusted)
             elif not is_fresh:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,9 @@ class S3Backend:
 
     def make_durable(self, folder: str) -> None:
         """Do nothing, since S3 shows an object only once it is durable."""
+
+    def turn(self, folder: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def first_of(self, keys: Sequence[str]) -> str | None:
         if not keys:
