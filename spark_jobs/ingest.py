@@ -8,14 +8,15 @@ The store and the topics are created as needed. If any file is refused, nothing 
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 
-from pyspark.sql import SparkSession
-
-from txstore import Store
+from txstore import InvalidStateError, Store
+from txstore.formats.inference import check_typed
+from txstore.formats.options import FileOptions, parse_types, type_names
+from txstore.protocol.names import topic_folder
 from txstore.spark import jobs
 from txstore.spark.ingest import load
-from txstore.spark.ingest.frames import naming
-from txstore.spark.ingest.sources import Source, Spelling, find_sources
+from txstore.spark.ingest.files import File, find_files
 
 
 def parser() -> argparse.ArgumentParser:
@@ -44,16 +45,22 @@ def parser() -> argparse.ArgumentParser:
         metavar="TOPIC=N",
         help="default: 1",
     )
-    pairs(group, "--type", "COLUMN=TYPE", "a Spark type, such as string or decimal(12,2)")
-    group = result.add_argument_group("the files")
-    add = group.add_argument
-    add("--format", choices=["csv", "json", "parquet"], help="default: by the file's name")
-    add("--separator", help="one character, or \\t (default: a comma, and a tab for .tsv)")
-    add("--encoding", default="utf-8", help="default: utf-8")
-    add("--null", action="append", default=[], metavar="TEXT", help="CSV's null, such as NA")
-    add("--trim", action="store_true", help="drop the spaces around CSV's unquoted values")
-    add("--decimal-comma", action="store_true", help="numbers are written like 12,5")
-    add("--date-format", metavar="PATTERN", help="Spark's, such as dd/MM/yyyy")
+    group.add_argument(
+        "--type", action="append", metavar="COLUMN=TYPE", help="such as string or decimal(12,2)"
+    )
+    add = result.add_argument_group("the files").add_argument
+    add("--format", choices=["csv", "json", "parquet"], help="default: by the name, or else csv")
+    add("--encoding", default="utf-8", metavar="NAME", help="default: utf-8")
+    add("--separator", metavar="CHAR", help="or tab (default: a comma, and a tab for .tsv)")
+    add("--skip-lines", type=int, default=0, metavar="N", help="how many precede the header")
+    add("--names", metavar="A,B,C", help="the columns, if there is no header")
+    add("--trim", action="store_true", help="drop the spaces around CSV's values")
+    add("--null", action="append", metavar="TEXT", help="a word for no value, such as NA")
+    add("--decimal", choices=[".", ","], metavar="CHAR", help="the decimal mark")
+    add("--thousands", metavar="CHAR", help="the mark between thousands")
+    add("--date-format", action="append", metavar="PATTERN", help="such as %%d/%%m/%%Y")
+    add("--timezone", metavar="ZONE", help="that of times without one")
+    add("--binary", choices=["text", "base64"], default="text", help="how it is written")
     add("--allow-missing-columns", action="store_true", help="load nulls for columns a file lacks")
     return result
 
@@ -67,40 +74,38 @@ def ingest(arguments: argparse.Namespace) -> None:
     if arguments.once is not None and store.committed(arguments.id, once=arguments.once):
         print(repeat)
         return
-    sources = _sources(arguments)
-    partitions = dict(arguments.partitions)
-    load.check_named("--partitions", list(partitions), list(sources))
-    load.check_named("--key", [topic for topic, _ in arguments.key], list(sources))
+    inputs, types = _inputs(arguments), parse_types(arguments.type)
     spark = jobs.session("ingest")
     # Without this, Spark takes only UTF, ASCII and Latin-1.
     spark.conf.set("spark.sql.legacy.javaCharsets", "true")
-    existing = store.topics()
-    loads = {
-        topic: _prepare(spark, store if topic in existing else None, topic, files, arguments)
-        for topic, files in sources.items()
-    }
-    columns = [name for each in loads.values() for name in each.schema.names]
-    load.check_named("--type", [name for name, _ in arguments.type], columns)
+    existing, schemas, keys = store.topics(), {}, {}
+    for topic, files in inputs.items():
+        if topic in existing:
+            schemas[topic] = store.schema(topic)
+            continue
+        key = [column for name, column in arguments.key if name == topic]
+        schemas[topic], keys[topic] = load.survey(spark, files, types).topic(types, key)
+    check_typed(types, [name for schema in schemas.values() for name in schema.names])
+    parts = {topic: load.prepare(spark, files, schemas[topic]) for topic, files in inputs.items()}
+    # Only now is every value known to fit, so a refusal leaves no topic behind.
+    for topic, key in keys.items():
+        count = dict(arguments.partitions).get(topic, 1)
+        store.create_topic(topic, schemas[topic], key=key, partitions=count)
+        columns = ", ".join(map(" ".join, type_names(schemas[topic]).items()))
+        print(f'Created topic "{topic}": {columns}')
     with (
         store.producer(arguments.id) as producer,
         producer.transaction(once=arguments.once, tags=dict(arguments.tag)) as txn,
     ):
-        # New topics come last: their files are known to be good, and the others' not yet.
-        for topic in sorted(loads, key=lambda topic: topic not in existing):
-            each = loads[topic]
-            if topic not in existing:
-                count = partitions.get(topic, 1)
-                store.create_topic(topic, each.schema, key=each.key, partitions=count)
-                fields = ", ".join(f"{field.name} {field.type}" for field in each.schema)
-                print(f'Created topic "{topic}": {fields}')
-            for part in each.parts:
-                with naming(part.sources):
+        for topic in inputs:
+            for part in parts[topic]:
+                with load.naming(part.files):
                     txn.write(topic, part.frame)
         receipt = txn.commit()
     if receipt.already_committed:
         print(repeat)
         return
-    for topic in loads:
+    for topic in inputs:
         print(f"{topic}: {receipt.records.get(topic, 0):,} records")
     if receipt.number is not None:
         print(f'Committed transaction {receipt.number} of "{arguments.id}".')
@@ -113,37 +118,20 @@ def _count(text: str) -> tuple[str, int]:
     return topic, int(count)
 
 
-def _sources(arguments: argparse.Namespace) -> dict[str, list[Source]]:
-    spelling = Spelling(
-        format=arguments.format,
-        separator="\t" if arguments.separator == "\\t" else arguments.separator,
-        encoding=arguments.encoding,
-        nulls=tuple(arguments.null),
-        trim=arguments.trim,
-        decimal_comma=arguments.decimal_comma,
-        date_format=arguments.date_format,
-    )
-    sources: dict[str, list[Source]] = {}
+def _inputs(arguments: argparse.Namespace) -> dict[str, list[File]]:
+    written = FileOptions(**{at.name: getattr(arguments, at.name) for at in fields(FileOptions)})
+    inputs: dict[str, list[File]] = {}
     for topic, path in arguments.inputs:
-        for source in find_sources(path, spelling, jobs.storage_options(arguments)):
-            if source in sources.setdefault(topic, []):
-                raise source.refusal(f'it is given twice for topic "{topic}". Name it once.')
-            sources[topic].append(source)
-    return sources
-
-
-def _prepare(
-    spark: SparkSession,
-    holder: Store | None,
-    topic: str,
-    files: Sequence[Source],
-    arguments: argparse.Namespace,
-) -> load.Load:
-    may_lack = arguments.allow_missing_columns
-    if holder:
-        return load.for_existing_topic(spark, files, holder.schema(topic), may_lack=may_lack)
-    key = [column for name, column in arguments.key if name == topic]
-    return load.for_new_topic(spark, files, key, dict(arguments.type), may_lack=may_lack)
+        topic_folder(topic)
+        for file in find_files(path, written, jobs.storage_options(arguments)):
+            if file in inputs.setdefault(topic, []):
+                raise file.refusal(f'it is given twice for topic "{topic}". Name it once.')
+            inputs[topic].append(file)
+    for option in ("key", "partitions"):
+        for topic, _ in getattr(arguments, option):
+            if topic not in inputs:
+                raise InvalidStateError(f'--{option} names "{topic}", which is not being loaded.')
+    return inputs
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,8 +1,7 @@
 """The ingest job loads a file exactly, or names it and the cause and loads nothing."""
 
-import gzip
-from datetime import UTC, date, datetime
-from decimal import Decimal
+from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,15 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from spark_jobs import ingest, read_committed
+from tests.cli import files as samples
+from tests.cli.files import CLEAN, PAYMENTS, ROWS, save
 from tests.records.extremes import FLAT, exactly, extremes
 from tests.spark.agreement import commit, flushed
-
-PAYMENTS = pa.schema([("id", pa.int32()), ("name", pa.string()), ("amount", pa.decimal128(9, 2))])
-CLEAN = 'id,name,amount\n1,Zoë,12.5\n2,"Bo, ""Jr"" \\",\n'
-ROWS = [
-    {"id": 1, "name": "Zoë", "amount": Decimal("12.50")},
-    {"id": 2, "name": 'Bo, "Jr" \\', "amount": None},
-]
+from txstore import cli
+from txstore.cli.produce import produce
+from txstore.formats.options import FileOptions
 
 
 @pytest.fixture
@@ -29,10 +26,9 @@ def run(spark, store, tmp_path, capsys):
         inputs = []
         for target, content in files.items():
             topic, name = target.split("=", 1)
-            path = tmp_path / name
             if content is not None:
-                path.write_bytes(content.encode() if isinstance(content, str) else content)
-            inputs.append(f"{topic}={path}")
+                save(tmp_path, name, content)
+            inputs.append(f"{topic}={tmp_path / name}")
         code = ingest.main(["--store", store.url, *inputs, *options])
         printed = capsys.readouterr()
         return code, printed.err if code else printed.out
@@ -48,37 +44,18 @@ def payments(store):
 
 def test_files_become_new_topics_in_one_transaction_and_only_once(run, store):
     files = {
-        "orders=orders.csv": (
-            "id,zip,big,exact,ratio,ok,day,at,wall,none\n"
-            "1,01234,9007199254740993,0.1234567890123456789,1e3,TRUE,2024-01-31,"
-            "2024-01-31 15:30+05:30,2024-03-10T02:30:00,NA\n"
-            "2,90210,99999999999999999999,1,NA,false,2024-02-29,"
-            "2024-01-31T05:00:00.000001-0500,2024-03-10T02:30:00,\n"
-        ),
-        "notes=notes.jsonl": '{"id":1,"code":"007","in":{"tags":["a"],"n":2}}\n\n{"id":2}',
+        "orders=a.csv": "id,n\n1,NA\n",
+        "orders=b.csv": "n,id\n0.5,2\n",
+        "notes=c.json": '{"a":1}',
     }
     options = ["--null", "NA", "--key", "orders=ID", "--partitions", "orders=3", "--once", "day 1"]
 
     code, printed = run(files, *options, "--tag", "run=7")
 
     assert code == 0, printed
-    assert 'orders: 2 records\nnotes: 2 records\nCommitted transaction 1 of "ingest"' in printed
-    assert store.read_arrow("orders").sort_by("id").to_pydict() == {
-        "id": [1, 2],
-        "zip": ["01234", "90210"],
-        "big": [2**53 + 1, 10**20 - 1],
-        "exact": [Decimal("0.1234567890123456789"), 1],
-        "ratio": [1000.0, None],
-        "ok": [True, False],
-        "day": [date(2024, 1, 31), date(2024, 2, 29)],
-        "at": [datetime(2024, 1, 31, 10, 0, 0, micros, UTC) for micros in (0, 1)],
-        "wall": [datetime.fromisoformat("2024-03-10T02:30")] * 2,
-        "none": [None, None],
-    }
-    assert store.read_arrow("notes").to_pylist() == [
-        {"code": "007", "id": 1, "in": {"n": 2, "tags": ["a"]}},
-        {"code": None, "id": 2, "in": None},
-    ]
+    assert 'orders: 2 records\nnotes: 1 records\nCommitted transaction 1 of "ingest"' in printed
+    assert store.read_arrow("orders").sort_by("id").to_pydict() == {"id": [1, 2], "n": [None, 0.5]}
+    assert store.read_arrow("notes").to_pylist() == [{"a": 1}]
     assert store.describe("orders").num_rows == 3
     assert [("run", "7")] in store.history()["tags"].to_pylist()
     history = store.history()
@@ -89,17 +66,27 @@ def test_files_become_new_topics_in_one_transaction_and_only_once(run, store):
     assert store.history().equals(history)
 
 
+@pytest.mark.parametrize("name", samples.NEW_TOPICS)
+def test_a_file_gives_the_same_topic_as_with_produce(run, store, tmp_path, name):
+    content, options, expected = samples.NEW_TOPICS[name]
+
+    code, printed = run({f"ingested={name}": content}, *options)
+    cli.run(["produce", store.url, "produced", str(tmp_path / name), "--create", *options])
+
+    assert code == 0, printed
+    assert store.read_arrow("ingested") == store.read_arrow("produced") == pa.table(expected)
+
+
+def test_the_options_and_their_defaults_are_those_of_produce():
+    parsed = ingest.parser().parse_args(["--store", "lake", "topic=file"])
+    parameters = signature(produce).parameters
+
+    for field in fields(FileOptions):
+        assert getattr(parsed, field.name) == parameters[field.name].default == field.default
+
+
 def test_the_usual_spellings_of_a_file_give_the_same_records(run, payments):
-    files = {
-        "bom.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        "MAC.CSV": CLEAN.replace("\n", "\r"),
-        "blank rows.csv": "\n" + CLEAN.replace("\n1", "\n\n  \n,,\n1") + ",,\n\n",
-        "order.tsv": 'AMOUNT \tName\tID\n1.25e1\tZoë\t1.0\n\t"Bo, ""Jr"" \\"\t 2',
-        "[a]{b,c}*?%20.csv": CLEAN,
-        "packed.csv.gz": gzip.compress(CLEAN.encode()),
-        "bom.jsonl": '\ufeff{"ID":1,"name":"Zo\\u00eb","amount":12.5}\r\n'
-        '{"name":"Bo, \\"Jr\\" \\\\","ID":"2"}',
-    }
+    files = samples.SAME_WITHOUT_OPTIONS
 
     code, printed = run({f"payments={name}": content for name, content in files.items()})
 
@@ -107,18 +94,10 @@ def test_the_usual_spellings_of_a_file_give_the_same_records(run, payments):
     assert payments() == ROWS * len(files)
 
 
-@pytest.mark.parametrize(
-    ("content", "options"),
-    [
-        (CLEAN.encode("utf-16"), ["--encoding", "utf-16"]),
-        (
-            'id; name; amount\n1; Zoë ; 12,5\n2; "Bo, ""Jr"" \\"; €\n'.encode("cp1252"),
-            ["--encoding=windows-1252", "--separator=;", "--decimal-comma", "--trim", "--null=€"],
-        ),
-    ],
-    ids=["utf-16", "a spreadsheet's"],
-)
-def test_other_spellings_are_read_with_their_options(run, payments, content, options):
+@pytest.mark.parametrize("case", samples.SAME_WITH_OPTIONS)
+def test_other_spellings_are_read_with_their_options(run, payments, case):
+    content, options = samples.SAME_WITH_OPTIONS[case]
+
     code, printed = run({"payments=in.csv": content}, *options)
 
     assert code == 0, printed
@@ -135,38 +114,27 @@ def test_line_ends_in_quotes_stay_in_the_value(run, payments):
     assert [row["name"] for row in payments()] == ["a\nb", "c", "a\n\nb", "c", ""]
 
 
+def test_only_the_first_split_of_a_file_loses_its_header(run, payments, spark):
+    spark.conf.set("spark.sql.files.maxPartitionBytes", "100")
+    try:
+        content = "id,name,amount\n" + "".join(f"{at},name,1\n" for at in range(30))
+        assert run({"payments=a.csv": content, "payments=b.csv": content})[0] == 0
+    finally:
+        spark.conf.unset("spark.sql.files.maxPartitionBytes")
+
+    assert [row["id"] for row in payments()] == [*range(30)] * 2
+
+
+# The strict reading is that of `txstore produce`, whose tests go through every case.
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("x.csv", "id;name;amount\n1;a;2\n", "--separator ';'"),
-        ("x.csv", "id\n1\n", 'has 1 of the topic\'s 3 columns, and lacks "name"'),
-        ("x.csv", "Report for May\n\n" + CLEAN, "line 3 has 3 values, but the header has 1"),
-        ("x.csv", "Report,,\n" + CLEAN, "column 2 of the header has no name"),
-        ("x.csv", CLEAN + "3,c\n", "line 4 has 2 values"),
-        ("x.csv", CLEAN + "3,c,1,5\n", "line 4 has 4 values"),
-        ("x.csv", CLEAN + '3,"c,1\n4,d,1\n', "the quotes are wrong at line 5"),
-        ("x.csv", "id,name,NAME\n1,a,b\n", 'the column "name" twice'),
-        ("x.csv", "id, name, amount\n1, a, 2\n", "--trim"),
-        ("x.csv", "id,name,amount,extra\n1,a,2,3\n", 'column "extra" is not in the schema'),
-        ("x.csv", CLEAN.encode("cp1252"), "it is not utf-8 text"),
-        ("x.csv", CLEAN.encode("utf-16-le").replace(b"\xeb", b"e"), "--encoding"),
-        ("x.csv", "", "it is empty"),
-        ("x.csv", CLEAN + "3,c,1.005\n", 'decimal(9,2), which cannot hold "1.005"'),
-        ("x.csv", CLEAN + '3,c,"1,50"\n', 'cannot hold "1,50"'),
-        ("x.csv", CLEAN + "2147483648,c,1\n", 'int, which cannot hold "2147483648"'),
-        ("x.jsonl", '{"id":1}\n{"id":2', "line 2 is not a JSON record"),
-        ("x.jsonl", '{"id":1}{"id":2}\n', "line 1 is not a JSON record"),
-        ("x.jsonl", '[{"id":1}]\n', "it is not an object"),
-        ("x.jsonl", '{"id":1,"id":2}\n', "the same key twice"),
-        ("x.jsonl", '{"name":"\\ud83d"}\n', "surrogates not allowed"),
-        ("x.jsonl", '{"id":1}\n{"idd":2}\n', 'column "idd" is not in the schema'),
-        ("x.jsonl", '{"id":1.5}\n', 'cannot hold "1.5"'),
-        ("x.parquet", "id\n1\n", "not a Parquet file"),
-        ("x.xlsx", CLEAN, "--format"),
+        *samples.REFUSED[::4],
+        ("x.jsonl", '{"id":1}\n{"ID":2}\n', 'column "id" is given twice'),
         ("_x.csv", CLEAN, "Rename it"),
         ("x.csv", None, "There is no file"),
     ],
-    ids=lambda value: None if isinstance(value, str) and "\n" not in value else "",
+    ids=samples.short,
 )
 def test_a_file_that_would_be_misread_is_refused_by_name(run, payments, name, content, cause):
     code, printed = run({f"payments={name}": content})
@@ -184,46 +152,17 @@ def test_one_bad_value_leaves_no_record_and_no_new_topic(run, store, payments):
     code, printed = run(files)
 
     assert code == 1
-    assert 'bad.csv: column "id" is int, which cannot hold "x"' in printed
+    assert "bad.csv: line 4, column \"id\": 'x' is not a number" in printed
     assert store.topics() == ["payments"]
     assert store.read_arrow("payments", isolation="read_uncommitted").num_rows == 0
 
 
-@pytest.mark.parametrize(
-    ("values", "example"),
-    [
-        (["01/02/2024", "03/04/2024"], "01/02/2024"),
-        (['"1,5"', "2"], "1,5"),
-        (["1", "2", "n/a"], "n/a"),
-        (["2024-01-31T10:00:00Z", "2024-01-31T11:00:00Z", "2024-01-31T12:00:00"], "T12:00:00"),
-    ],
-)
-def test_a_new_column_of_doubtful_type_is_refused(run, store, values, example):
-    code, printed = run({"new=x.csv": "\n".join(["value", *values])})
+def test_a_doubtful_type_is_refused_in_the_file_that_raises_the_doubt(run, store):
+    code, printed = run({"new=a.csv": "value\n1\n2\n", "new=b.csv": "value\nn/a\n"})
 
     assert code == 1
-    assert 'x.csv: column "value" has "' in printed
-    assert f'{example}"' in printed
+    assert "b.csv: line 2, column \"value\": 'n/a' is not a number" in printed
     assert store.topics() == []
-
-
-def test_options_settle_a_doubtful_type(run, store):
-    options = ["--date-format", "dd/MM/yyyy", "--type", "size=string"]
-
-    assert run({"new=x.csv": "day,size\n01/02/2024,1\n03/04/2024,XL\n"}, *options)[0] == 0
-    assert store.read_arrow("new").to_pydict() == {
-        "day": [date(2024, 2, 1), date(2024, 4, 3)],
-        "size": ["1", "XL"],
-    }
-
-
-def test_a_time_without_a_zone_is_not_taken_for_an_instant(run, store):
-    store.create_topic("t", [("at", pa.timestamp("us", "UTC"))])
-
-    code, printed = run({"t=x.csv": "at\n2024-01-31T10:00:00\n"})
-
-    assert code == 1
-    assert "Write it with its zone" in printed
 
 
 def test_parquet_keeps_its_types(run, store, tmp_path):

@@ -10,9 +10,10 @@ from importlib.abc import MetaPathFinder
 import typer
 
 from txstore.cli import admin, consume, inspect, maintain, produce
-from txstore.cli.exits import BROKEN_PIPE, FAILED, USAGE, code_of
+from txstore.cli.exits import BROKEN_PIPE, USAGE
 from txstore.cli.output import Notices, notice
 from txstore.errors import TxStoreError
+from txstore.spark.jobs import FAILED, exit_code
 
 _COMMANDS = {
     "Set up": (admin.init, admin.create, admin.alter, admin.delete),
@@ -35,6 +36,15 @@ _COMMANDS = {
         maintain.verify,
     ),
 }
+_WORDING = {
+    "create one there": "create one with `txstore init`",
+    "force=True (--force on a command line)": "--force",
+    "exist_ok=True": "--exist-ok",
+    "store.transactions()": "`txstore transactions`",
+    "store.history()": "`txstore history`",
+    "store.recover()": "`txstore recover`",
+    "store.topics()": "`txstore topics`",
+}
 
 
 def main() -> None:
@@ -55,21 +65,29 @@ def run(arguments: Sequence[str]) -> int:
     logger, handler = logging.getLogger("txstore"), Notices(logging.WARNING)
     logger.addHandler(handler)
     try:
-        return _app()(list(arguments) or ["--help"], "txstore", standalone_mode=False) or 0
+        words = list(arguments) or ["--help"]
+        return _app(words[0])(words, "txstore", standalone_mode=False) or 0
     except typer.TyperException as error:
-        notice(f"{error.format_message()} See --help.")  # type: ignore[attr-defined]
+        notice(f"{error.format_message().removesuffix('.')}. See --help.")
         return USAGE
     except TxStoreError as error:
-        notice(f"{type(error).__name__}: {error}")
-        return code_of(error)
+        notice(f"{type(error).__name__}: {_in_options(str(error))}")
+        return exit_code(error)
     except OSError as error:
-        notice(str(error))
+        notice(f"{error.filename}: {error.strerror}." if error.filename else str(error))
         return FAILED
     finally:
         logger.removeHandler(handler)
 
 
-def _app() -> typer.Typer:
+def _in_options(message: str) -> str:
+    """Word the library's advice for the command line."""
+    for python, option in _WORDING.items():
+        message = message.replace(python, option)
+    return message
+
+
+def _app(first: str) -> typer.Typer:
     app = typer.Typer(
         help="Kafka's transactions on S3 or a folder. Every command takes the store first.",
         add_completion=False,
@@ -77,9 +95,12 @@ def _app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for panel, commands in _COMMANDS.items():
-        for command in commands:
-            app.command(rich_help_panel=panel)(command)
+    # Building a command takes milliseconds, so the others are left out once one is named. The
+    # callback keeps typer from taking a lone command for the whole program.
+    app.callback()(lambda: None)
+    every = [(panel, each) for panel, commands in _COMMANDS.items() for each in commands]
+    for panel, command in [pair for pair in every if pair[1].__name__ == first] or every:
+        app.command(rich_help_panel=panel)(command)
     return app
 
 

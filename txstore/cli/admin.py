@@ -14,11 +14,11 @@ from txstore.cli.options import (
     Url,
     Yes,
     age,
-    column_types,
     confirm,
     open_store,
 )
 from txstore.cli.output import outcome
+from txstore.formats.options import parse_types
 from txstore.protocol.topic import Cleanup, Compression
 
 Retention = Annotated[
@@ -54,7 +54,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Create a topic. With no --column it has Kafka's key, value, headers and timestamp."""
-    schema = pa.schema(column_types(columns)) if columns else None
+    schema = pa.schema(parse_types(columns)) if columns else None
     limits = _limits(retention, retention_bytes, compaction_lag)
     open_store(url, options).create_topic(
         topic,
@@ -83,7 +83,7 @@ def alter(
     """Add columns or partitions to a topic, or change how long it keeps records."""
     changes = _limits(retention, retention_bytes, compaction_lag)
     if columns:
-        changes["add_columns"] = pa.schema(column_types(columns))
+        changes["add_columns"] = pa.schema(parse_types(columns))
     if partitions is not None:
         changes["partitions"] = partitions
     if not changes:

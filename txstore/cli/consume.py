@@ -92,6 +92,9 @@ def consume(
             show(page.select([*names, *kept]), as_json, binary=binary)
             if group is not None:
                 consumer.commit()
+        # A group that was only moved has a position to commit too.
+        if group is not None and where is not None:
+            consumer.commit()
 
 
 def _start(text: str | None) -> _Start | None:

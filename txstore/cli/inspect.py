@@ -11,8 +11,9 @@ import typer
 
 from txstore import audit
 from txstore.cli.exits import STUCK
-from txstore.cli.options import Json, StorageOptions, Topic, Url, open_store, type_names
+from txstore.cli.options import Json, StorageOptions, Topic, Url, open_store
 from txstore.cli.output import outcome, say, show
+from txstore.formats.options import type_names
 
 JOURNAL_COLUMNS = (
     *("transactional_id", "epoch", "transaction_number", "state", "event", "recorded_at"),

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from txstore.cli.exits import DAMAGED
-from txstore.cli.inspect import JOURNAL_COLUMNS
 from txstore.cli.options import (
     DryRun,
     Json,
@@ -21,7 +20,6 @@ from txstore.cli.options import (
     open_store,
 )
 from txstore.cli.output import notice, outcome, progress, say, show
-from txstore.errors import InvalidStateError
 from txstore.formats.spelling import Spelling
 from txstore.maintenance.reports import OnProgress
 from txstore.records.names import Names
@@ -32,7 +30,12 @@ AnyTopic = Annotated[str | None, typer.Argument(metavar="TOPIC", help="Default: 
 def recover(url: Url, options: StorageOptions = None, as_json: Json = False) -> None:
     """Finish the transactions that are decided, and abort those that have timed out."""
     ended = open_store(url, options).recover()
-    show(ended, as_json, brief=JOURNAL_COLUMNS, empty="There was nothing to recover.")
+    if as_json or not ended.num_rows:
+        show(ended, as_json, empty="There was nothing to recover.")
+        return
+    for row in ended.to_pylist():
+        ending = f"aborted ({row['abort_reason']})" if row["abort_reason"] else "committed"
+        say(f'Transaction {row["transaction_number"]} of "{row["transactional_id"]}" is {ending}.')
 
 
 def fence(
@@ -57,6 +60,8 @@ def compact(
     with _progress() as follow:
         done = open_store(url, options).compact(topic, dry_run=dry_run, progress=follow)
     show(done, as_json, brief=done.schema.names, empty="There is nothing to compact.")
+    if dry_run:
+        notice("That was a dry run: nothing was changed.")
 
 
 def erase(
@@ -102,11 +107,8 @@ def vacuum(
 ) -> None:
     """Delete old log entries, and the files that nothing has needed for a while."""
     grace, store = age(older_than, "--older-than"), open_store(url, options)
-    try:
-        with _progress() as follow:
-            done = store.vacuum(grace, topic=topic, dry_run=dry_run, force=force, progress=follow)
-    except InvalidStateError as error:
-        raise InvalidStateError(str(error).replace("force=True", "--force")) from error
+    with _progress() as follow:
+        done = store.vacuum(grace, topic=topic, dry_run=dry_run, force=force, progress=follow)
     show(done, as_json, empty="There is nothing to delete.")
     if dry_run:
         notice("That was a dry run: nothing was deleted.")

@@ -2,17 +2,12 @@
 
 import argparse
 import re
-from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Annotated
 
-import pyarrow as pa
 import typer
 
-from txstore.errors import TxStoreError
 from txstore.formats.spelling import Binary
-from txstore.protocol.columns import Column
-from txstore.records.schema import arrow_schema, columns_from
 from txstore.spark import jobs
 from txstore.store import Store
 
@@ -33,7 +28,7 @@ StorageOptions = Annotated[
 Columns = Annotated[
     list[str] | None,
     typer.Option(
-        "--column", "-c", metavar="NAME:TYPE", help="A column, such as cents:int64. Repeatable."
+        "--column", "-c", metavar="NAME=TYPE", help="A column, such as cents=int64. Repeatable."
     ),
 ]
 Key = Annotated[
@@ -43,22 +38,23 @@ Key = Annotated[
 BinaryAs = Annotated[Binary, typer.Option("--binary", help="How binary values are written.")]
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_TYPES = (
-    "boolean, int8, int16, int32, int64, float32, float64, decimal(P,S), string, binary, date, "
-    "timestamp or timestamp_ntz"
-)
 
 
 def open_store(
     url: str, options: list[str] | None, *, read_only: bool = False, create: bool = False
 ) -> Store:
     """Open the store that the arguments name."""
-    try:
-        pairs = [jobs.pair(text) for text in options or ()]
-    except argparse.ArgumentTypeError as error:
-        raise typer.BadParameter(f"{error}.", param_hint="--storage-option") from None
-    parsed = jobs.storage_options(argparse.Namespace(storage_option=pairs))
+    given = argparse.Namespace(storage_option=pairs(options, "--storage-option"))
+    parsed = jobs.storage_options(given)
     return Store(url, create=create, read_only=read_only, storage_options=parsed or None)
+
+
+def pairs(texts: list[str] | None, option: str) -> list[tuple[str, str]]:
+    """Split an option's NAME=VALUE arguments."""
+    try:
+        return [jobs.pair(text) for text in texts or ()]
+    except argparse.ArgumentTypeError as error:
+        raise typer.BadParameter(f"{error}.", param_hint=option) from None
 
 
 def age(text: str, option: str) -> timedelta:
@@ -78,30 +74,6 @@ def moment(text: str, option: str) -> datetime:
         pass
     advice = f"{text!r} is no time. Write it like 2026-12-25T09:14:02Z."
     raise typer.BadParameter(advice, param_hint=option)
-
-
-def column_types(specs: Iterable[str] | None) -> dict[str, pa.DataType]:
-    """Return the types of some NAME:TYPE arguments."""
-    types = {}
-    for spec in specs or ():
-        name, _, kind = spec.rpartition(":")
-        try:
-            (field,) = arrow_schema((Column(1, name, kind.lower().replace(" ", "")),))
-        except (TxStoreError, ValueError, TypeError, OverflowError):
-            field = None
-        if field is None or not name or name in types:
-            advice = f"{spec!r} is not a new NAME:TYPE. The types are {_TYPES}."
-            raise typer.BadParameter(advice, param_hint="--column")
-        types[name] = field.type
-    return types
-
-
-def type_names(schema: pa.Schema) -> dict[str, str]:
-    """Return each column's type as --column spells it."""
-    return {
-        column.name: str(field.type) if column.children else column.type
-        for column, field in zip(columns_from(schema), schema, strict=True)
-    }
 
 
 def confirm(yes: bool, what: str) -> None:

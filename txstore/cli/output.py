@@ -13,17 +13,13 @@ from typing import Any
 
 import pyarrow as pa
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from txstore.cli.exits import BROKEN_PIPE
 from txstore.errors import SchemaError
 from txstore.formats.spelling import Binary
 
 Report = Callable[[str, int, int | None], None]
-_UNLIMITED_WIDTH = 1_000_000
 
 
 def printable(text: str) -> str:
@@ -43,7 +39,7 @@ def notice(message: str) -> None:
     print(f"txstore: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
 
 
-def outcome(message: str, as_json: bool, **facts: Any) -> None:
+def outcome(message: str, as_json: bool, /, **facts: Any) -> None:
     """Print what a command did: as a sentence, or as an object."""
     if as_json:
         _write_json([facts], "text")
@@ -67,7 +63,7 @@ def show(
     if as_json:
         _write_json(rows, binary)
     elif rows:
-        names = [at for at in brief or () if table[at].null_count < len(rows)] or table.schema.names
+        names = [at for at in brief or () if _holds_anything(rows, at)] or table.schema.names
         _write_table([table.schema.field(name) for name in names], rows, binary)
     elif empty:
         say(empty)
@@ -76,6 +72,13 @@ def show(
 @contextmanager
 def progress() -> Iterator[Report]:
     """Yield `report(label, done, total)`, which draws a bar if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda text, done, total: None
+        return
+    # Imported only now, since most runs never need it.
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     label = TextColumn("{task.description}", markup=False)
     with Progress(
         label,
@@ -84,7 +87,6 @@ def progress() -> Iterator[Report]:
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda text, done, total: bar.update(
@@ -154,18 +156,19 @@ def _write_json(rows: Iterable[Mapping[str, Any]], binary: Binary) -> None:
 
 
 def _write_table(fields: Sequence[pa.Field], rows: list[dict[str, Any]], binary: Binary) -> None:
-    columns = [
-        Column(Text(printable(each.name)), justify="right" if _is_number(each.type) else "left")
-        for each in fields
-    ]
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell(row[each.name], binary))) for each in fields))
-    # A terminal wraps a long line, whereas fitting it would cut values short.
-    console = Console(width=_UNLIMITED_WIDTH)
-    with console.capture() as captured:
-        console.print(table)
-    _write("".join(f"{line.rstrip(' ')}\n" for line in captured.get().splitlines()))
+    # A terminal wraps a long line, whereas fitting it would cut values short. Rich's own tables
+    # also take many times as long.
+    columns = []
+    for field in fields:
+        texts = [*map(printable, [field.name, *(cell(row[field.name], binary) for row in rows)])]
+        widths = [len(text) if text.isascii() else cell_len(text) for text in texts]
+        most, pad = max(widths), str.rjust if _is_number(field.type) else str.ljust
+        columns.append([pad(t, len(t) + most - w) for t, w in zip(texts, widths, strict=True)])
+    _write("".join(f"{'  '.join(line).rstrip(' ')}\n" for line in zip(*columns, strict=True)))
+
+
+def _holds_anything(rows: list[dict[str, Any]], name: str) -> bool:
+    return any(row[name] not in (None, [], {}) for row in rows)
 
 
 def _is_number(kind: pa.DataType) -> bool:

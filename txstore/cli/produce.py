@@ -1,50 +1,42 @@
 """Writing a file to a topic."""
 
-import codecs
-import io
+import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
-from typing import Annotated, Any, Literal
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from dataclasses import asdict, fields
+from typing import IO, Annotated, Any, Literal
 
 import pyarrow as pa
 import typer
 
-from txstore.cli.options import (
-    BinaryAs,
-    Columns,
-    Json,
-    Key,
-    StorageOptions,
-    Topic,
-    Url,
-    column_types,
-    open_store,
-    type_names,
-)
+from txstore.cli.options import BinaryAs, Json, Key, StorageOptions, Topic, Url, open_store, pairs
 from txstore.cli.output import Report, notice, outcome, progress
+from txstore.client.publication import Receipt
 from txstore.errors import NotFoundError
-from txstore.formats.source import Format, Source
-from txstore.formats.spelling import Spelling
+from txstore.formats.inference import check_typed
+from txstore.formats.options import FileOptions, Format, parse_types, type_names
+from txstore.formats.source import Source
 from txstore.protocol.names import topic_folder
-from txstore.records.names import Names, fold_case
-from txstore.records.schema import check_key, columns_from
 
 
-def _reading(metavar: str | None, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="The file", **more)
+def _written(metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="The file")
 
 
 def produce(
+    context: typer.Context,
     url: Url,
     topic: Topic,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Or - for standard input.")] = "-",
     create: Annotated[
         bool, typer.Option("--create", help="Make the store and the topic if they are missing.")
     ] = False,
-    columns: Columns = None,
+    types: Annotated[
+        list[str] | None, typer.Option("--type", metavar="COLUMN=TYPE", help="For --create.")
+    ] = None,
     key: Key = None,
     partitions: Annotated[int | None, typer.Option(min=1, help="For --create.")] = None,
     partition: Annotated[int | None, typer.Option(help="Write to this partition only.")] = None,
@@ -54,64 +46,66 @@ def produce(
     id_: Annotated[
         str | None, typer.Option("--id", help="The transactional id. Default: produce-TOPIC.")
     ] = None,
-    format_: Annotated[Format | None, _reading(None, "By its name, or csv.", "--format")] = None,
-    encoding: Annotated[str, _reading("NAME", "Such as cp1252 or utf-16.")] = "utf-8",
-    delimiter: Annotated[str | None, _reading("CHAR", "Or tab. Default: the header's.")] = None,
-    skip_lines: Annotated[int, _reading("N", "How many lines precede the header.", min=0)] = 0,
-    names: Annotated[str | None, _reading("A,B,C", "The columns, if there is no header.")] = None,
-    null: Annotated[list[str] | None, _reading("TEXT", "A word for no value, such as NA.")] = None,
-    decimal: Annotated[Literal[".", ","] | None, _reading(None, "The decimal mark.")] = None,
-    thousands: Annotated[str | None, _reading("CHAR", "The mark between thousands.")] = None,
-    date_format: Annotated[list[str] | None, _reading("PATTERN", "Such as %d/%m/%Y.")] = None,
-    timezone: Annotated[str | None, _reading("ZONE", "That of times without one.")] = None,
+    tags: Annotated[
+        list[str] | None, typer.Option("--tag", metavar="NAME=VALUE", help="Kept in the journal.")
+    ] = None,
+    format: Annotated[Format | None, _written(None, "Default: by the name, or else csv.")] = None,
+    encoding: Annotated[str, _written("NAME", "Such as windows-1252 or utf-16.")] = "utf-8",
+    separator: Annotated[str | None, _written("CHAR", "Or tab. Default: a comma.")] = None,
+    skip_lines: Annotated[int, _written("N", "How many lines precede the header.")] = 0,
+    names: Annotated[str | None, _written("A,B,C", "The columns, if there is no header.")] = None,
+    trim: Annotated[bool, _written(None, "Drop the spaces around values.", "--trim")] = False,
+    null: Annotated[list[str] | None, _written("TEXT", "A word for no value, such as NA.")] = None,
+    decimal: Annotated[Literal[".", ","] | None, _written(None, "The decimal mark.")] = None,
+    thousands: Annotated[str | None, _written("CHAR", "The mark between thousands.")] = None,
+    date_format: Annotated[list[str] | None, _written("PATTERN", "Such as %d/%m/%Y.")] = None,
+    timezone: Annotated[str | None, _written("ZONE", "That of times without one.")] = None,
     binary: BinaryAs = "text",
+    allow_missing_columns: Annotated[
+        bool, _written(None, "Load nulls for columns it lacks.", "--allow-missing-columns")
+    ] = False,
     options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
     """Write CSV, JSON Lines or Parquet to a topic, all in one transaction."""
-    if not create and (columns or key or partitions):
-        raise typer.BadParameter("--column, --key and --partitions are for --create.")
+    if not create and (types or key or partitions):
+        raise typer.BadParameter("--type, --key and --partitions are for --create.")
     if file == "-" and sys.stdin.isatty():
         raise typer.BadParameter("Name a file, or pipe one in.")
-    if thousands is not None and (thousands == (decimal or ".") or not _is_mark(thousands)):
-        raise typer.BadParameter("--thousands takes one mark, other than that of --decimal.")
-    delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
-    if delimiter is not None and not _is_mark(delimiter):
-        raise typer.BadParameter("--delimiter takes one mark, or tab.")
-    formats, nulls = tuple(date_format or ()), frozenset(null or ())
-    if any("%y" not in pattern.lower() for pattern in formats):
-        raise typer.BadParameter("A --date-format needs the year, %Y.")
-    spelling = Spelling(decimal, thousands, formats, _zone(timezone), nulls, binary)
-    header = [name.strip() for name in names.split(",")] if names else None
+    written = FileOptions(**{at.name: context.params[at.name] for at in fields(FileOptions)})
+    given, labels = parse_types(types), dict(pairs(tags, "--tag"))
     topic_folder(topic)
+    id_ = f"produce-{topic}" if id_ is None else id_
+    is_new = create and not _exists(url, options, topic)
+    repeat = f'"{id_}" has already committed "{once}". Nothing was written.'
+    # Asked first, so that a retry neither fences a newer run nor needs the file any more.
+    if once is not None and not is_new and open_store(url, options).committed(id_, once=once):
+        outcome(repeat, as_json, **asdict(Receipt(id_, already_committed=True)))
+        return
 
     with ExitStack() as stack:
-        stream = sys.stdin.buffer if file == "-" else stack.enter_context(open(file, "rb"))
-        name = "standard input" if file == "-" else file
-        source = Source(
-            stream, name, format_, _codec(encoding), delimiter, skip_lines, header, spelling
-        )
         report = stack.enter_context(progress())
-        if source.chosen_format == "parquet":
-            source = source.rereadable(stack)
-        if create and not _exists(url, options, topic):
-            source = source.rereadable(stack)
-            report("Choosing types", 0, None)
-            _create(url, options, topic, source, column_types(columns), key, partitions, report)
-        store = open_store(url, options)
+        name = "standard input" if file == "-" else file
+        stream = sys.stdin.buffer if file == "-" else stack.enter_context(open(file, "rb"))
+        if is_new or written.format_of(name) == "parquet":
+            stream = _rereadable(stream, stack)
+        source = Source(stream, name, written)
+        if is_new:
+            schema, key = _new_topic(source, given, key or [], report)
+            store = open_store(url, options, create=True)
+            store.create_topic(topic, schema, key=key, partitions=partitions or 1, exist_ok=True)
+            columns = ", ".join(map(" ".join, type_names(schema).items()))
+            notice(f'Created topic "{topic}": {columns}')
+        else:
+            store = open_store(url, options)
         tables = _followed(source, store.schema(topic), report)
-        with (
-            store.producer(f"produce-{topic}" if id_ is None else id_) as producer,
-            producer.transaction(once=once, tags={"file": ascii(name)[1:-1][-1000:]}) as txn,
-        ):
+        with store.producer(id_) as producer, producer.transaction(once=once, tags=labels) as txn:
             txn.write(topic, tables, partition=partition)
             receipt = txn.commit()
 
     count = receipt.records.get(topic, 0)
     message = f'Committed {count:,} record{"" if count == 1 else "s"} to "{topic}".'
-    if receipt.already_committed:
-        message = f'"{once}" was committed before, so nothing was written.'
-    outcome(message, as_json, **asdict(receipt))
+    outcome(repeat if receipt.already_committed else message, as_json, **asdict(receipt))
 
 
 def _exists(url: str, options: list[str] | None, topic: str) -> bool:
@@ -122,57 +116,34 @@ def _exists(url: str, options: list[str] | None, topic: str) -> bool:
     return True
 
 
-def _create(
-    url: str,
-    options: list[str] | None,
-    topic: str,
-    source: Source,
-    given: dict[str, pa.DataType],
-    key: list[str] | None,
-    partitions: int | None,
-    report: Report,
-) -> None:
-    schema = source.infer(given)
-    keys = [Names(schema.names).resolve(name) for name in key or ()]
-    check_key(columns_from(schema), keys)
-    # A topic's types are final, so it is made only if the whole file is known to fit them.
+def _rereadable(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
+    """Return a stream that can seek to its start: this one, or a pipe's copy on disk."""
+    if stream.seekable() and stream.tell() == 0:
+        return stream
+    copy = stack.enter_context(tempfile.TemporaryFile(prefix="txstore-"))  # noqa: SIM115
+    shutil.copyfileobj(stream, copy)
+    copy.seek(0)
+    return copy
+
+
+def _new_topic(
+    source: Source, given: dict[str, pa.DataType], key: list[str], report: Report
+) -> tuple[pa.Schema, list[str]]:
+    """Return a schema and key that the whole file is known to fit, since both are final."""
+    report("Choosing types", 0, None)
+    schema, key = source.survey(given).topic(given, key)
+    check_typed(given, schema.names)
     report("Checking values", 0, None)
+    source.stream.seek(0)
     source.check(schema)
-    store = open_store(url, options, create=True)
-    store.create_topic(topic, schema, key=keys, partitions=partitions or 1, exist_ok=True)
-    types = ", ".join(f"{name}:{kind}" for name, kind in type_names(schema).items())
-    notice(f'Created the topic "{topic}" with {types}.')
+    source.stream.seek(0)
+    return schema, key
 
 
 def _followed(source: Source, schema: pa.Schema, report: Report) -> Iterator[pa.Table]:
-    """Yield the file's tables, showing progress, and say which columns it never had."""
-    size = source.size()
-    count, absent = 0, {fold_case(name): name for name in schema.names}
+    stream, count = source.stream, 0
+    size = os.fstat(stream.fileno()).st_size if stream.seekable() else None
     for table in source.tables(schema):
         count += table.num_rows
-        for name in table.schema.names:
-            absent.pop(fold_case(name), None)
-        report(f"{count:,} records", source.stream.tell() if size else count, size)
+        report(f"{count:,} records", stream.tell() if size else count, size)
         yield table
-    if count and absent:
-        notice(f"{source.name} lacks these columns, which are null: {', '.join(absent.values())}.")
-
-
-def _is_mark(text: str) -> bool:
-    return len(text) == 1 and not text.isalnum() and text not in '"\r\n+-'
-
-
-def _codec(name: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
-        raise typer.BadParameter(f"{name!r} is no encoding.", param_hint="--encoding") from None
-    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
-
-
-def _zone(name: str | None) -> ZoneInfo | None:
-    try:
-        return None if name is None else ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        advice = f"{name!r} is no time zone. Give one like UTC or Europe/Paris."
-        raise typer.BadParameter(advice, param_hint="--timezone") from None

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from txstore.errors import SchemaError
 from txstore.formats.spelling import Spelling, nearest_float
-from txstore.formats.text import Block
+from txstore.formats.text import BLANKS, Block
 from txstore.records.names import OWN_COLUMNS, Names
 from txstore.records.python_arrays import array_of
 from txstore.records.values import describe
@@ -24,24 +25,28 @@ def table_of(block: Block, schema: pa.Schema, spelling: Spelling, *, is_json: bo
     """Return a block's columns in the schema's types, or name the first line that does not fit."""
     for line, mark in zip(block.lines, block.columns.get(TOMBSTONE, ()), strict=False):
         if str(mark).lower() == "true":
-            raise SchemaError(f"Line {line} is a tombstone. Use Transaction.delete for those.")
+            raise SchemaError(f"line {line} is a tombstone. Use Transaction.delete for those.")
     arrays = {}
     for name, values in _by_schema_name(block, schema).items():
         field = schema.field(name)
-        read = _json_reader(field.type, spelling) if is_json else _cell_reader(field, spelling)
+        read = (
+            _json_reader(field.type, spelling)
+            if is_json
+            else text_reader(field, spelling, is_json=False)
+        )
         try:
             if is_json:
                 arrays[name] = array_of([read(value) for value in values], field)
             else:
-                # Most columns repeat themselves, so each text is read once.
-                cells = pa.array(values, pa.large_string()).dictionary_encode()
-                distinct = [read(text) for text in cells.dictionary.to_pylist()]
-                arrays[name] = array_of(distinct, field).take(cells.indices)
+                cells = pa.array(values, pa.large_string())
+                if field.nullable:
+                    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+                arrays[name] = column_of(cells, field, read)
         except _REFUSALS:
             _refuse_first(block.lines, values, field, read)
             raise
     if not arrays:
-        raise SchemaError(f"Line {block.lines[0]} has none of the topic's columns.")
+        raise SchemaError(f"line {block.lines[0]} has none of the topic's columns.")
     return pa.table(arrays)
 
 
@@ -58,17 +63,19 @@ def _by_schema_name(block: Block, schema: pa.Schema) -> dict[str, Sequence[Any]]
         pairs = list(zip(columns[name], values, strict=True))
         for line, pair in zip(block.lines, pairs, strict=True):
             if None not in pair:
-                raise SchemaError(f'Line {line} has "{name}" twice. Keep one of the two.')
+                raise SchemaError(f'line {line} has "{name}" twice. Keep one of the two.')
         columns[name] = [second if first is None else first for first, second in pairs]
     return columns
 
 
-def _refuse_first(lines: list[int], values: Sequence[Any], field: pa.Field, read: _Reader) -> None:
+def _refuse_first(
+    lines: Sequence[int], values: Sequence[Any], field: pa.Field, read: _Reader
+) -> None:
     for line, value in zip(lines, values, strict=True):
         try:
             array_of([read(value)], field)
         except SchemaError as error:
-            raise SchemaError(f"Line {line}: {error}") from None
+            raise SchemaError(f"line {line}: {error}") from None
         except (ValueError, OverflowError) as error:
             raise refused(line, field.name, value, error) from None
 
@@ -76,26 +83,46 @@ def _refuse_first(lines: list[int], values: Sequence[Any], field: pa.Field, read
 def refused(line: int, name: str, value: object, cause: object) -> SchemaError:
     """Return the error for one value."""
     shown = value if isinstance(value, Decimal) else describe(value)
-    return SchemaError(f'Line {line}, column "{name}": {shown} {cause}')
+    return SchemaError(f'line {line}, column "{name}": {shown} {cause}')
 
 
-def _cell_reader(field: pa.Field, spelling: Spelling) -> _Reader:
-    is_text = pa.types.is_string(field.type) or pa.types.is_binary(field.type)
+def text_reader(field: pa.Field, spelling: Spelling, *, is_json: bool) -> _Reader:
+    """Return the function that reads a value's text: a CSV cell, or JSON without outer quotes."""
+    read = _json_reader(field.type, spelling)
     if pa.types.is_nested(field.type):
-        nested = _json_reader(field.type, spelling)
-
-        def read(text: str) -> Any:
-            try:
-                value = json.loads(text, parse_float=Decimal)
-            except ValueError:
-                raise ValueError("is not JSON, in which a nested value is written.") from None
-            return nested(value)
-    else:
-        read = spelling.reader(field.type)
-    if is_text and not field.nullable:
+        read = partial(_from_json, read)
+    if is_json:
         return read
+    if _is_text(field):
+        return partial(_trimmed, read) if spelling.trim else read
     nulls = {"", *spelling.nulls}
-    return lambda text: None if (text if is_text else text.strip()) in nulls else read(text)
+    return lambda text: None if text.strip() in nulls else read(text)
+
+
+def column_of(cells: pa.Array, field: pa.Field, read: _Reader) -> pa.Array:
+    """Return texts as the field's type. Most columns repeat themselves, so each is read once."""
+    if _is_text(field) and not field.nullable:
+        cells = cells.fill_null("")
+    coded = cells.dictionary_encode()
+    column = array_of([read(text) for text in coded.dictionary.to_pylist()], field)
+    return column.take(coded.indices)
+
+
+def _is_text(field: pa.Field) -> bool:
+    """Whether an empty text is one of a field's values."""
+    return bool(pa.types.is_string(field.type) or pa.types.is_binary(field.type))
+
+
+def _trimmed(read: _Reader, text: str) -> Any:
+    return None if text.isspace() else read(text.strip(BLANKS))
+
+
+def _from_json(read: _Reader, text: str) -> Any:
+    try:
+        value = json.loads(text, parse_float=Decimal)
+    except (ValueError, RecursionError):
+        raise ValueError("is not JSON, in which a nested value is written.") from None
+    return read(value)
 
 
 def _json_reader(kind: pa.DataType, spelling: Spelling) -> _Reader:
@@ -112,12 +139,17 @@ def _json_reader(kind: pa.DataType, spelling: Spelling) -> _Reader:
         return _of(
             dict, lambda held: {at: readers[names.resolve(at)](each) for at, each in held.items()}
         )
-    read = replace(spelling, decimal=spelling.decimal or ".").reader(kind)
-    is_float = pa.types.is_floating(kind)
+    read = spelling.reader(kind)
+    is_float, is_string = pa.types.is_floating(kind), pa.types.is_string(kind)
 
     def flat(value: Any) -> Any:
         if type(value) is str:
             return None if value in spelling.nulls else read(value)
+        if type(value) in (int, Decimal, bool):
+            if (text := str(value).lower()) in spelling.nulls:
+                return None
+            if is_string:
+                return text
         return nearest_float(value, kind) if is_float and type(value) is Decimal else value
 
     return flat

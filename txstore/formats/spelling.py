@@ -17,9 +17,10 @@ Binary = Literal["text", "base64"]
 
 TRUTHS = {"true": True, "false": False}
 _BOOLEANS = TRUTHS | {"t": True, "f": False, "yes": True, "no": False, "1": True, "0": False}
-_NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"})
+NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"})
 _ISO_TIME = re.compile(
-    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,6}0*)?)? ?(Z|[+-]\d\d(:?\d\d)?)?)?", re.ASCII
+    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,6}0*)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?",
+    re.ASCII,
 )
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}", re.ASCII)
 
@@ -35,6 +36,7 @@ class Spelling:
     zone: tzinfo | None = None
     nulls: frozenset[str] = frozenset()
     binary: Binary = "text"
+    trim: bool = False
 
     def reader(self, kind: pa.DataType) -> Callable[[str], Any]:
         """Return the function that reads a text as a flat type."""
@@ -85,7 +87,7 @@ class Spelling:
                 "as in --date-format %d/%m/%Y, or a word for no value with --null."
             )
         try:
-            return datetime.fromisoformat(re.sub(r" (?=[Z+-])", "", text))
+            return datetime.fromisoformat(re.sub(r" (?=[Z+-])", "", text.replace("UTC", "Z")))
         except ValueError as error:
             raise ValueError(f"is no date or time: {error}.") from None
 
@@ -97,7 +99,7 @@ class Spelling:
         return re.compile(rf"[+-]?({body})([eE][+-]?\d{{1,3}})?", re.ASCII)
 
     def _float(self, text: str, kind: pa.DataType) -> float:
-        if text.lower() in _NOT_FINITE:
+        if text.lower() in NOT_FINITE:
             return float(text)
         return nearest_float(self.number(text), kind)
 
@@ -126,9 +128,10 @@ class Spelling:
 
 def nearest_float(number: int | Decimal, kind: pa.DataType) -> float:
     """Round a fraction, as any float is rounded, but not a whole number such as an id."""
-    with np.errstate(over="ignore"):
-        value = float(Decimal(number))
-        value = float(np.float32(value)) if kind.bit_width == 32 else value
+    value = float(Decimal(number))
+    if kind.bit_width == 32:
+        with np.errstate(over="ignore"):
+            value = float(np.float32(value))
     if math.isinf(value) or (number and not value) or (type(number) is int and value != number):
         raise ValueError(f"does not fit a {kind}. Use a decimal or string column.")
     return value

@@ -7,147 +7,152 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 from txstore.errors import SchemaError
+from txstore.formats.options import FileOptions
 from txstore.records.names import fold_case
 from txstore.records.values import MAX_VALUE_BYTES, describe
 
+BLANKS = " \t"
 BLOCK_ROWS = 16_384
 BLOCK_CHARACTERS = 2**21
-DELIMITERS = (",", ";", "\t", "|")
 
 _MOST_CELL_CHARACTERS = MAX_VALUE_BYTES // 16
-_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\s*')
-_VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
+_SEPARATORS = {";": "';'", "\t": "tab", "|": "'|'", ",": "','"}
+_NO_NAME = re.compile(r'[-+]?\d[\d.,:/ TZ+-]*|(# |["{]).*')
 _ABOVE = "If the header is further down, give --skip-lines."
+_Row = TypeVar("_Row")
 
 
 class Block(NamedTuple):
     """Some rows by column, with the line on which each row begins."""
 
-    lines: list[int]
+    lines: Sequence[int]
     columns: dict[str, Sequence[Any]]
 
 
 class Delimited:
     """A CSV file, read as far as its header."""
 
-    def __init__(
-        self, text: Iterable[str], delimiter: str | None, skip: int, names: Sequence[str] | None
-    ) -> None:
+    def __init__(self, text: TextIO, separator: str, options: FileOptions) -> None:
         csv.field_size_limit(_MOST_CELL_CHARACTERS)
-        lines, self._skipped = islice(text, skip, None), skip
-        first = next(lines, "")
-        while first and ((declared := _DECLARED_DELIMITER.fullmatch(first)) or first.isspace()):
-            delimiter = delimiter or (declared[1] if declared else None)
-            first, self._skipped = next(lines, ""), self._skipped + 1
-        if "\0" in first:
-            raise SchemaError("It is not UTF-8 text. Give --encoding, or the right --format.")
-        self.delimiter = delimiter or _delimiter_of(first)
-        self._rows = self._read(chain([first], lines))
-        self._header = list(names) if names else self._read_header()
-        self.names = [name for name in self._header if name]
-        for name, count in Counter(map(fold_case, self.names)).items():
+        self._text, self._separator, self._options = text, separator, options
+        skipped = islice(text, options.skip_lines)
+        self.rows_above = sum(bool(line.strip(f'{BLANKS}{separator}"\r\n')) for line in skipped)
+        self.has_quoted_line_ends = False
+        self._rows = self._read()
+        header = options.names.split(",") if options.names else self._read_header()
+        self.names = [name.strip() for name in header]
+        for name, count in Counter(map(fold_case, filter(None, self.names))).items():
             if count > 1:
-                raise SchemaError(f'The header has "{name}" {count} times. Rename the others.')
+                raise SchemaError(f'the header has "{name}" {count} times. Rename the others.')
+
+    @property
+    def has_windows_line_ends(self) -> bool:
+        """Whether a line that was read so far ended in CRLF."""
+        return "\r\n" in (self._text.newlines or ())
 
     def blocks(self) -> Iterator[Block]:
         """Yield the rows that have anything in them."""
-        header, width = self._header, len(self._header)
-        unnamed = [at for at, name in enumerate(header) if not name]
-        lines, rows, size = list[int](), list[list[str]](), 0
-        for line, row, characters in self._rows:
-            if len(row) < width or (len(row) > width and "".join(row[width:]).strip()):
+        for lines, rows in _gathered(self._records()):
+            columns = zip(self.names, zip(*rows, strict=True), strict=True)
+            yield Block(lines, {name: cells for name, cells in columns if name})
+
+    def _records(self) -> Iterator[tuple[int, list[str], int]]:
+        names = self.names
+        unnamed = [at for at, name in enumerate(names) if not name]
+        for line, row, size in self._rows:
+            if len(row) != len(names):
                 raise SchemaError(
-                    f"Line {line} has {len(row)} fields, but the header has {width}. Check its "
-                    f"quotes and --delimiter. {_ABOVE}"
+                    f"line {line} has {len(row)} values, but the header has {len(names)}: "
+                    f"{describe(self._separator.join(names))}. A value that holds the separator "
+                    f"must be in quotes. {_ABOVE}"
                 )
             if unnamed and (filled := [at for at in unnamed if row[at].strip()]):
                 raise SchemaError(
-                    f"Line {line} has a value in field {filled[0] + 1}, which has no name in the "
+                    f"line {line} has a value in column {filled[0] + 1}, which has no name in the "
                     f"header. Give it one. {_ABOVE}"
                 )
-            if row[0].strip(" \ufeff") == header[0] and self._repeats_header(row):
-                raise SchemaError(f"Line {line} repeats the header. Remove it.")
-            lines.append(line)
-            rows.append(row)
-            if (size := size + characters) > BLOCK_CHARACTERS or len(rows) == BLOCK_ROWS:
-                yield self._block(lines, rows)
-                lines, rows, size = [], [], 0
-        if rows:
-            yield self._block(lines, rows)
+            if row[0].strip(" \ufeff") == names[0] and self._repeats_header(row):
+                raise SchemaError(f"line {line} repeats the header. Remove it.")
+            yield line, row, size
 
     def _repeats_header(self, row: list[str]) -> bool:
-        cells = [cell.strip(" \ufeff") for cell in row[: len(self._header)]]
-        return len(cells) > 1 and cells == self._header
+        return len(row) > 1 and [cell.strip(" \ufeff") for cell in row] == self.names
 
-    def _block(self, lines: list[int], rows: list[list[str]]) -> Block:
-        columns = zip(self._header, zip(*rows, strict=False), strict=False)
-        return Block(lines, {name: cells for name, cells in columns if name})
-
-    def _read(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str], int]]:
-        reader = csv.reader(lines, delimiter=self.delimiter, strict=True)
-        line = self._skipped + 1
+    def _read(self) -> Iterator[tuple[int, list[str], int]]:
+        trim, first = self._options.trim, self._options.skip_lines + 1
+        rows = csv.reader(self._text, delimiter=self._separator, strict=True, skipinitialspace=trim)
+        line = first
         try:
-            for row in reader:
-                if (whole := "".join(row)) and not whole.isspace():
+            for row in rows:
+                if (whole := "".join(row)).strip(BLANKS):
                     yield line, row, len(whole) + len(row)
-                line = self._skipped + reader.line_num + 1
+                self.has_quoted_line_ends |= first + rows.line_num > line + 1
+                line = first + rows.line_num
         except csv.Error as error:
             raise SchemaError(
-                f"The record at line {line} is not valid CSV: {error}. Check its quotes."
+                f"the quotes of the record at line {line} are wrong ({error}). Check --separator, "
+                'close each quote, and write one inside a value as "".'
             ) from None
 
     def _read_header(self) -> list[str]:
         line, row, _ = next(self._rows, (0, [], 0))
-        header = [name.strip().lstrip("\ufeff") for name in row]
-        if not header:
-            raise SchemaError("It is empty, without even a header. Check what made it.")
-        for name in header:
-            if _VALUE.fullmatch(name) or name.startswith(("# ", '"', "{")):
+        self.rows_above += 1
+        if not row:
+            raise SchemaError("it is empty, without even a header. Check what made it.")
+        if "\0" in "".join(row) or row[0].startswith(("\ufeff", "ï»¿", "ÿþ", "þÿ")):
+            raise SchemaError(f"it is not {self._options.codec} text. Give its --encoding.")
+        for name in row:
+            if _NO_NAME.fullmatch(name.strip()) and not name.startswith(" "):
                 raise SchemaError(
-                    f"Line {line} has {describe(name)} where a column's name should be. If there "
+                    f"line {line} has {describe(name)} where a column's name should be. If there "
                     f"is no header, give --names; if it is no CSV, --format. {_ABOVE}"
                 )
-        while not header[-1]:
-            header.pop()
-        return header
+        for other, spelled in _SEPARATORS.items():
+            if len(row) == 1 and other in row[0] and other != self._separator:
+                raise SchemaError(
+                    f"line {line} is the one value {describe(row[0])}. If that is the header, "
+                    f"give --separator {spelled}. {_ABOVE}"
+                )
+        if len(row) > 1 and all(name.startswith(" ") for name in row[1:]):
+            raise SchemaError("it has a space after each separator. Give --trim.")
+        return row
 
 
-def _delimiter_of(header: str) -> str:
-    unquoted = re.sub(r'"[^"]*"', "", header)
-    found = [each for each in DELIMITERS if each in unquoted]
-    if len(found) > 1:
-        raise SchemaError(
-            f"Its first line has both {found[0]!r} and {found[1]!r}. Give --delimiter. {_ABOVE}"
-        )
-    return found[0] if found else ","
+class JsonLines:
+    """A file with an object on each line. A fraction stays a `Decimal`, which keeps its digits."""
 
+    def __init__(self, text: TextIO, skip_lines: int) -> None:
+        self._lines = islice(enumerate(text, 1), skip_lines, None)
+        self.names: dict[str, None] = {}
+        """The keys that were met so far."""
 
-def json_blocks(text: Iterable[str], skip: int) -> Iterator[Block]:
-    """Yield the objects of JSON Lines. A fraction stays a `Decimal`, and so keeps its digits."""
-    decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
-    lines, records, size = list[int](), list[dict[str, Any]](), 0
-    for line, content in islice(enumerate(text, 1), skip, None):
-        if content.isspace():
-            continue
-        try:
-            record = decoder.decode(content)
-        except (ValueError, ArithmeticError, RecursionError) as error:
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-            raise SchemaError(
-                f"Line {line} is not valid JSON: {cause}. Give one object on each line."
-            ) from None
-        if not isinstance(record, dict):
-            raise SchemaError(f"Line {line} is not a JSON object. Give one object on each line.")
-        lines.append(line)
-        records.append(record)
-        if (size := size + len(content)) > BLOCK_CHARACTERS or len(records) == BLOCK_ROWS:
-            yield _json_block(lines, records)
-            lines, records, size = [], [], 0
-    if records:
-        yield _json_block(lines, records)
+    def blocks(self) -> Iterator[Block]:
+        """Yield the objects."""
+        for lines, records in _gathered(self._records()):
+            names = dict.fromkeys(chain.from_iterable(records))
+            self.names |= names
+            yield Block(lines, {name: [each.get(name) for each in records] for name in names})
+        if not self.names:
+            raise SchemaError("it is empty. Check what made it.")
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any], int]]:
+        decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
+        for line, content in self._lines:
+            if not content.strip(f"{BLANKS}\r\n"):
+                continue
+            try:
+                if not isinstance(record := decoder.decode(content), dict):
+                    raise ValueError("it is not an object")
+            except (ValueError, ArithmeticError, RecursionError) as error:
+                advice = "Give its --encoding" if "\0" in content else "Put one object on a line"
+                raise SchemaError(
+                    f"line {line} is not a JSON record ({getattr(error, 'msg', error)}): "
+                    f"{describe(content.strip())}. {advice}."
+                ) from None
+            yield line, record, len(content)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -158,6 +163,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return held
 
 
-def _json_block(lines: list[int], records: list[dict[str, Any]]) -> Block:
-    names = dict.fromkeys(chain.from_iterable(records))
-    return Block(lines, {name: [record.get(name) for record in records] for name in names})
+def _gathered(rows: Iterable[tuple[int, _Row, int]]) -> Iterator[tuple[list[int], list[_Row]]]:
+    """Gather rows, each with its line and its size, into blocks of bounded size."""
+    lines, held, total = list[int](), list[_Row](), 0
+    for line, row, size in rows:
+        lines.append(line)
+        held.append(row)
+        if (total := total + size) > BLOCK_CHARACTERS or len(held) == BLOCK_ROWS:
+            yield lines, held
+            lines, held, total = [], [], 0
+    if held:
+        yield lines, held

@@ -110,10 +110,15 @@ def run(
         if not (is_sparks or isinstance(error, TxStoreError)):
             raise
         print(f"{arguments.prog}: {type(error).__name__}: {one_line(error)}", file=sys.stderr)
-        if isinstance(error, ProducerFencedError):
-            return FENCED
-        return TRY_AGAIN if isinstance(error, _PASSING) else FAILED
+        return exit_code(error)
     return 0
+
+
+def exit_code(error: Exception) -> int:
+    """Return the exit code that tells a script what to do about an error."""
+    if isinstance(error, ProducerFencedError):
+        return FENCED
+    return TRY_AGAIN if isinstance(error, _PASSING) else FAILED
 
 
 def one_line(error: BaseException) -> str:

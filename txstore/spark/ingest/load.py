@@ -1,112 +1,88 @@
 """From one topic's files to DataFrames that have its columns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import types as T
 
-from txstore.errors import InvalidStateError, SchemaError
-from txstore.records.names import OWN_COLUMNS, Names, fold_case
-from txstore.records.schema import check_key, columns_from
-from txstore.spark.failures import raised_as_in_task
-from txstore.spark.ingest.frames import Opened, naming, open_sources
-from txstore.spark.ingest.inference import infer_schema
-from txstore.spark.ingest.sources import Source
-from txstore.spark.ingest.text import converted
-from txstore.spark.types import arrow_schema, spark_schema
+from txstore.errors import SchemaError, TxStoreError
+from txstore.formats.inference import Evidence
+from txstore.formats.source import Source
+from txstore.spark.ingest.files import File
+from txstore.spark.ingest.frames import frame_of
+from txstore.spark.jars import needing_jars
+from txstore.spark.jobs import one_line
+
+_Result = TypeVar("_Result")
 
 
 class Part(NamedTuple):
     """Neighbouring files that one Spark job reads."""
 
-    sources: Sequence[Source]
+    files: Sequence[File]
     frame: DataFrame
 
-    def check(self) -> None:
-        """Read every value, and write nothing."""
-        with naming(self.sources), raised_as_in_task():
-            self.frame.write.format("noop").mode("overwrite").save()
+
+def survey(
+    session: SparkSession, files: Sequence[File], given: Mapping[str, pa.DataType]
+) -> Evidence:
+    """Return what all the values of some files say of their types."""
+    return reduce(Evidence.merge, _in_tasks(session, files, partial(Source.survey, given=given)))
 
 
-@dataclass(frozen=True)
-class Load:
-    """One topic's files, ready to be written."""
-
-    schema: pa.Schema
-    parts: Sequence[Part]
-    key: Sequence[str] = ()
-
-
-def for_existing_topic(
-    session: SparkSession, sources: Sequence[Source], schema: pa.Schema, *, may_lack: bool
-) -> Load:
-    """Prepare files for a topic. Unless they `may_lack` some, tables need all of its columns."""
-    wanted = spark_schema(schema)
-    files = open_sources(session, sources, wanted)
-    return Load(schema, _parts(files, wanted, may_lack=may_lack))
-
-
-def for_new_topic(
-    session: SparkSession,
-    sources: Sequence[Source],
-    key: Sequence[str],
-    types: Mapping[str, str],
-    *,
-    may_lack: bool,
-) -> Load:
-    """Work out a topic's columns, and check every value, so that a refusal leaves no topic."""
-    files = open_sources(session, sources, None)
-    if all(file.frame.isEmpty() and file.source.format == "csv" for file in files):
-        raise sources[0].refusal("it has no records to tell the types by. Create the topic first.")
-    given = {fold_case(name): T.DataType.fromDDL(kind) for name, kind in types.items()}
-    found = infer_schema(files, given)
-    with naming(sources):
-        schema = arrow_schema([each for each in found if each.name not in OWN_COLUMNS])
-        key = [Names(schema.names).resolve(name) for name in key]
-        check_key(columns_from(schema), key)
-    parts = _parts(files, spark_schema(schema), may_lack=may_lack)
-    for part in parts:
-        part.check()
-    return Load(schema, parts, key)
-
-
-def check_named(option: str, names: Sequence[str], known: Sequence[str]) -> None:
-    """Refuse an option for a topic or column that is not being loaded, which must be a slip."""
-    for name in names:
-        if name not in known:
-            raise InvalidStateError(f'{option} names "{name}", which is not among {list(known)}.')
-
-
-def _parts(files: Sequence[Opened], wanted: T.StructType, *, may_lack: bool) -> list[Part]:
-    typed = [(file.source, _typed(file, wanted, may_lack=may_lack)) for file in files]
+def prepare(session: SparkSession, files: Sequence[File], schema: pa.Schema) -> list[Part]:
+    """Check every value of some files against a topic's schema, and open them."""
+    shapes = _in_tasks(session, files, partial(Source.check, schema=schema))
+    frames = []
+    for file, shape in zip(files, shapes, strict=True):
+        with naming([file]), needing_jars(session):
+            frames.append((file, frame_of(session, file, shape, schema)))
     parts = []
     # A union of different types would cast them, and not always exactly.
-    for _, group in groupby(typed, key=lambda pair: pair[1].schema):
-        sources, frames = zip(*group, strict=True)
-        parts.append(Part(sources, reduce(lambda left, right: left.union(right), frames)))
+    for _, group in groupby(frames, key=lambda pair: pair[1].schema):
+        alike, each = zip(*group, strict=True)
+        parts.append(Part(alike, reduce(lambda left, right: left.union(right), each)))
     return parts
 
 
-def _typed(file: Opened, wanted: T.StructType, *, may_lack: bool) -> DataFrame:
-    source, held = file.source, file.frame.schema
-    with naming([source]):
-        positions = Names(wanted.names).positions(file.schema.names)
-        lacking = [name for name in wanted.names if name not in positions]
-        # JSON leaves nulls out as a matter of course.
-        if lacking and not may_lack and source.format != "json":
-            raise SchemaError(
-                f"it has {len(positions)} of the topic's {len(wanted)} columns, and lacks "
-                f'"{lacking[0]}". To load nulls there, give --allow-missing-columns.'
-            )
-        if source.format == "parquet":
-            return file.frame.toDF(*file.schema.names)
-        columns = [
-            converted(file.frame[f"c{at}"], held[at].dataType, wanted[name].dataType, name, source)
-            for name, at in positions.items()
-        ]
-        return file.frame.select(*columns).toDF(*positions)
+@contextmanager
+def naming(files: Sequence[File]) -> Iterator[None]:
+    """Put a file's name into whatever goes wrong while some are read."""
+    first, *others = (file.url for file in files)
+    name = f"{first} or one of the {len(others)} files after it" if others else first
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(f"{name}: {error}") from error
+    except (PySparkException, Py4JJavaError) as error:
+        raise SchemaError(f"{name}: Spark failed to read it: {one_line(error)}") from error
+
+
+def _in_tasks(
+    session: SparkSession, files: Sequence[File], read: Callable[[Source], _Result]
+) -> list[_Result]:
+    """Read each file in a task of its own, so that no record passes through the driver."""
+
+    def txstore_read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for at in (at for batch in batches for at in batch["id"].to_pylist()):
+            try:
+                with files[at].open() as source:
+                    outcome: _Result | TxStoreError = read(source)
+            except TxStoreError as error:
+                outcome = error
+            yield pa.record_batch({"outcome": [pickle.dumps(outcome)]})
+
+    tasks = session.range(len(files), numPartitions=len(files))
+    rows = tasks.mapInArrow(txstore_read, "outcome binary").collect()
+    outcomes = [pickle.loads(row[0]) for row in rows]
+    for outcome in outcomes:
+        if isinstance(outcome, TxStoreError):
+            raise outcome
+    return outcomes

@@ -1,0 +1,122 @@
+"""`txstore produce` writes a file exactly, or names it and the cause and writes nothing."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.cli import files
+from tests.cli.files import CLEAN, PAYMENTS, ROWS, save
+from tests.records.extremes import exactly, extremes
+from txstore.formats.text import BLOCK_ROWS
+
+
+@pytest.fixture
+def payments(store):
+    store.create_topic("payments", PAYMENTS)
+    return lambda: store.read_arrow("payments").to_pylist()
+
+
+@pytest.fixture
+def produce(tx, tmp_path):
+    return lambda topic, name, content, *options: tx(
+        "produce", topic, save(tmp_path, name, content), *options
+    )
+
+
+@pytest.mark.parametrize("name", files.SAME_WITHOUT_OPTIONS)
+def test_the_usual_spellings_of_a_file_give_the_same_records(produce, payments, name):
+    ran = produce("payments", name, files.SAME_WITHOUT_OPTIONS[name])
+
+    assert ran == (0, 'Committed 2 records to "payments".\n', "")
+    assert payments() == ROWS
+
+
+@pytest.mark.parametrize("case", files.SAME_WITH_OPTIONS)
+def test_other_spellings_are_read_with_their_options(produce, payments, case):
+    content, options = files.SAME_WITH_OPTIONS[case]
+
+    assert produce("payments", "in.csv", content, *options).err == ""
+    assert payments() == ROWS
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), files.REFUSED, ids=files.short)
+def test_a_file_that_would_be_misread_is_refused_by_name(produce, payments, name, content, cause):
+    line = produce("payments", name, content).refusal
+
+    assert f"{name}: " in line
+    assert cause in line
+    assert payments() == []
+
+
+@pytest.mark.parametrize("name", files.NEW_TOPICS)
+def test_a_new_topic_gets_types_that_hold_every_value(produce, store, name):
+    content, options, expected = files.NEW_TOPICS[name]
+
+    assert 'Created topic "new"' in produce("new", name, content, "--create", *options).err
+    assert store.read_arrow("new") == pa.table(expected)
+
+
+@pytest.mark.parametrize(("values", "cause"), files.DOUBTFUL, ids=files.short)
+def test_a_new_column_of_doubtful_type_is_refused(produce, store, values, cause):
+    assert cause in produce("new", "x.csv", "\n".join(["value", *values]), "--create").refusal
+    assert store.topics() == []
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ("a;b\n1.234;x\n", ["--separator=;"], "may be a fraction or thousands"),
+        ("a\n2024-10-27 02:30\n", ["--timezone=Europe/Paris"], "comes twice or never"),
+        ("a,b\n", [], "no records to tell the types by"),
+        (CLEAN, ["--type=amont=string"], '--type names "amont"'),
+        (CLEAN, ["--type=amount=money"], "is not COLUMN=TYPE"),
+        (CLEAN, ["--key=nmae"], '"nmae" is not in the schema'),
+        (CLEAN, ["--encoding=utf-9"], "There is no encoding"),
+        (CLEAN, ["--timezone=Paris"], "There is no time zone"),
+        (CLEAN, ["--date-format=dd/MM/yyyy"], "like %d/%m/%Y"),
+        (CLEAN, ["--separator=;;"], "one mark"),
+    ],
+    ids=files.short,
+)
+def test_a_refusal_leaves_no_store(run, tmp_path, content, options, cause):
+    path = save(tmp_path, "x.csv", content)
+
+    assert cause in run("produce", tmp_path / "new", "t", path, "--create", *options).refusal
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_bad_value_far_down_leaves_no_record(produce, payments):
+    content = CLEAN + "3,c,1\n" * BLOCK_ROWS + "x,c,1\n"
+
+    assert f"line {BLOCK_ROWS + 4}," in produce("payments", "x.csv", content).refusal
+    assert payments() == []
+
+
+def test_missing_columns_are_null_if_allowed(produce, payments):
+    assert produce("payments", "x.csv", "id\n1\n", "--allow-missing-columns").code == 0
+    assert payments() == [{"id": 1, "name": None, "amount": None}]
+
+
+def test_a_retry_with_once_needs_no_file_and_fences_nobody(produce, tx, store, payments):
+    options = ["--once", "day 1", "--tag", "run=7", "--json"]
+    (first,) = produce("payments", "x.csv", CLEAN, *options).rows
+    history = store.history()
+
+    (second,) = tx("produce", "payments", "gone.csv", *options).rows
+
+    assert (first["records"], first["offsets"]) == ({"payments": 2}, {"payments": {"0": [0, 2]}})
+    assert (first["already_committed"], second["already_committed"]) == (False, True)
+    assert [("run", "7")] in history["tags"].to_pylist()
+    assert store.history() == history
+    assert payments() == ROWS
+
+
+def test_every_type_comes_through_parquet_and_back_through_json(tx, produce, store, tmp_path):
+    pq.write_table(extremes(), tmp_path / "all.parquet")
+    store.create_topic("copy", extremes().schema)
+
+    assert tx("produce", "all", tmp_path / "all.parquet", "--create").code == 0
+    printed = tx("consume", "all", "--json", "--metadata", "--binary=base64").out
+
+    assert produce("copy", "all.jsonl", printed, "--binary=base64").err == ""
+    assert exactly(store.read_arrow("copy")) == exactly(extremes())

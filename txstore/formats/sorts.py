@@ -1,0 +1,70 @@
+"""What sort of value a text looks like, where no schema says what it is."""
+
+import re
+from datetime import time
+from decimal import Decimal
+
+from txstore.formats.spelling import NOT_FINITE, TRUTHS, Spelling
+
+FLOAT_DIGITS = 17
+
+_CODE = re.compile(r"0\d+|\+\d{7,}|\d{39,}")
+_NO_VALUE = re.compile(r"na|n/a|#n/a|null|none|nil|\\n|-+|–|—|\?|\.|#[a-z/0]+[!?]", re.IGNORECASE)  # noqa: RUF001
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_LIKE_A_TIME = re.compile(
+    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?[-/]\d\d?[-/]\d\d"
+    rf"|\d\d\.\d\d\.\d\d|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
+    r"(,?[ T]\d\d?:\d\d.*)?",
+    re.IGNORECASE,
+)
+_LIKE_A_NUMBER = re.compile(
+    r"[-+−(]?[$€£¥]?\s?[-−]?(\d+|\d{1,3}(?P<mark>[,.'’\s])\d{3}((?P=mark)\d{3}){0,3}"  # noqa: RUF001
+    r"|\d\d?(,\d\d)+,\d{3})([.,]\d+([eE][-+]?\d+)?)?\s?[$€£%]?[-)]?"
+)
+_ADDRESS = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
+
+
+def sort_of_cell(text: str, spelling: Spelling) -> tuple[str, int | Decimal | None]:
+    """Return the sort of a CSV file's value, and its number if it is one."""
+    if text.lower() in TRUTHS:
+        return "boolean", None
+    if spelling.date_formats and (sort := _sort_of_time(text, spelling)):
+        return sort, None
+    # As a number, a postcode or a telephone number would lose something.
+    if _CODE.fullmatch(text):
+        return "code", None
+    try:
+        number = spelling.number(text)
+    except ValueError:
+        if _LIKE_A_NUMBER.fullmatch(text) and not _ADDRESS.fullmatch(text):
+            return "like a number", None
+        return sort_of_text(text, spelling), None
+    return sort_of_number(number), number
+
+
+def sort_of_number(number: int | Decimal) -> str:
+    """Return which types hold a number. Both an int64 and a float64 hold a "whole" one."""
+    if isinstance(number, int):
+        return "whole" if abs(number) <= 2**53 else "long" if number.bit_length() < 64 else "wide"
+    return "float" if len(number.as_tuple().digits) <= FLOAT_DIGITS else "wide"
+
+
+def sort_of_text(text: str, spelling: Spelling) -> str:
+    """Return the sort of a value that is no number."""
+    if text.lower() in NOT_FINITE:
+        return "not finite"
+    if sort := _sort_of_time(text, spelling):
+        return sort
+    if _LIKE_A_TIME.fullmatch(text):
+        return "like a time"
+    return "no value" if not text or _NO_VALUE.fullmatch(text) else "text"
+
+
+def _sort_of_time(text: str, spelling: Spelling) -> str | None:
+    try:
+        value = spelling.time(text)
+    except ValueError:
+        return None
+    if value.tzinfo:
+        return "instant"
+    return "date" if value.time() == time() and ":" not in text else "time"
