@@ -1,5 +1,6 @@
 """The `txstore` command."""
 
+import gc
 import logging
 import os
 import signal
@@ -51,6 +52,8 @@ def main() -> None:
     """Run the command line as a process of its own."""
     # Arrow imports pandas wherever it is installed, which takes longer than most commands do.
     sys.meta_path.insert(0, _WithoutPandas())
+    # Otherwise each collection, and the exit, would walk all that was imported.
+    gc.freeze()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = run(sys.argv[1:])
