@@ -144,3 +144,21 @@ def test_query_stays_fenced_once_a_second_copy_has_started(store, spark, tmp_pat
 def test_function_outside_a_query_is_refused(store, spark):
     with pytest.raises(txstore.InvalidStateError, match="foreachBatch"):
         exactly_once(store, "loose", print)(spark.range(1), 0)
+
+
+@pytest.mark.parametrize("ending", ["commit_async", "abort"])
+def test_batch_is_not_done_until_its_transaction_has_committed(store, spark, tmp_path, ending):
+    def doomed(txn, batch):
+        txn.write("left", batch)
+        store.fence("copier")
+        getattr(txn, ending)()
+
+    def copy(handler):
+        writer = stream_of(spark, store.url).writeStream
+        run(writer.foreachBatch(exactly_once(store, "copier", handler)), tmp_path / "checkpoint")
+
+    commit(store, "in", 1)
+    with pytest.raises(StreamingQueryException, match=r"ProducerFencedError|has aborted"):
+        copy(doomed)
+    copy(lambda txn, batch: txn.write("left", batch))
+    assert ids(store, "left") == [1]
