@@ -123,7 +123,7 @@ MUTANTS = [
     ),
     _rule(
         "a checkpoint is written only once the floor is checked",
-        "storage.log:Log.update",
+        "storage.log:Log._contend",
         "self._trust(walk)):",
         "self._checkpoint_if_due(walk.view) and self._trust(walk)):",
         "an_entry_under_a_collected_number_gets_no_checkpoint",

@@ -1,40 +1,45 @@
-"""Deciding a large swap once, so that it can win a race against small commits."""
+"""Committing a large swap against a stream of small commits.
+
+Checking thousands of inputs takes longer than a busy writer's whole commit, so a swap that did
+that on its way to each put would lose every race. It is checked beforehand, and then stands until
+something leaves its section of the inventory, or its terms in the head change.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Generic
+from contextlib import suppress
+from functools import partial
 
 from txstore.protocol.machine import A, H
 from txstore.storage.checkpoints import View
+from txstore.storage.log import Log
+
+MAX_CHECKS_AHEAD = 20
 
 
-class Standing(Generic[H, A]):
-    """A decision that stands until something leaves its section, or its terms in the head change.
+class _OutdatedError(Exception):
+    """A decision has to be made again."""
 
-    Checking thousands of inputs takes longer than a busy writer's whole commit, so a swap that did
-    that after every lost race would lose them all.
-    """
 
-    def __init__(
-        self, decide: Callable[[View[H]], Sequence[A]], section: str, terms: Callable[[H], object]
-    ) -> None:
-        self._decide = decide
-        self._section = section
-        self._terms = terms
-        self._view: View[H] | None = None
-        self._actions: Sequence[A] = ()
+def commit_swap(
+    log: Log[H, A],
+    decide: Callable[[View[H]], Sequence[A]],
+    section: str,
+    terms: Callable[[H], object],
+) -> None:
+    """Do what `log.update` does, for a decision that rests only on a section and some terms."""
 
-    def __call__(self, view: View[H]) -> Sequence[A]:
-        if not (self._view and self._is_undisturbed(self._view, view)):
-            self._actions = self._decide(view)
-        self._view = view
-        return self._actions
+    def standing(decided: View[H], actions: Sequence[A], view: View[H]) -> Sequence[A]:
+        # Only from its base on does a view have all the changes at hand.
+        is_known = view.base <= decided.number <= view.number
+        since = (at for number, part in view.recent if number > decided.number for at in part)
+        has_lost = any(change.section == section and change.item is None for change in since)
+        if has_lost or not is_known or terms(view.head) != terms(decided.head):
+            raise _OutdatedError
+        return actions
 
-    def _is_undisturbed(self, before: View[H], after: View[H]) -> bool:
-        # Only then are all the changes between the two at hand. It also rules out a `before` that
-        # rests on stray entries: those are below a floor, and so below any base loaded since.
-        if not after.base <= before.number <= after.number:
-            return False
-        since = (at for number, part in after.recent if number > before.number for at in part)
-        return self._terms(before.head) == self._terms(after.head) and not any(
-            change.section == self._section and change.item is None for change in since
-        )
+    for _ in range(MAX_CHECKS_AHEAD):
+        decided, actions = log.read(lambda view: (view, decide(view)))
+        with suppress(_OutdatedError):
+            log.update(partial(standing, decided, actions))
+            return
+    log.update(decide)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from txstore.client.inspection import read_table_file, table_files
 from txstore.client.logs import JournalLog
-from txstore.maintenance.decisions import Standing
+from txstore.maintenance.decisions import commit_swap
 from txstore.maintenance.reports import Compacted, OnProgress, Progress
 from txstore.protocol import merging, rewrites
 from txstore.protocol.journal import FILES, FilesJoined, Journal, TableFile
@@ -109,7 +109,7 @@ def _join(site: Site, log: JournalLog, files: Sequence[TableFile]) -> bool:
         return rewrites.plan_join(view.head, live, files, added, site.runtime.now_micros())
 
     try:
-        log.update(Standing(decide, FILES, lambda head: head.horizon_micros))
+        commit_swap(log, decide, FILES, lambda head: head.horizon_micros)
     except StepRefusedError:
         return False
     return True

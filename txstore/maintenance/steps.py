@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from txstore.client.client import Client
 from txstore.client.logs import TopicLog
-from txstore.maintenance.decisions import Standing
+from txstore.maintenance.decisions import commit_swap
 from txstore.protocol import rewrites
 from txstore.protocol.cleanup import KeyStep
 from txstore.protocol.planner import Plan
@@ -135,7 +135,7 @@ def commit(site: Site, log: TopicLog, settings: Settings, swaps: Sequence[Swap])
         )
 
     try:
-        log.update(Standing(decide, section, lambda head: (head.settings, head.horizon_micros)))
+        commit_swap(log, decide, section, lambda head: (head.settings, head.horizon_micros))
     except StepRefusedError as error:
         _logger.info('Left out a step of maintenance on topic "%s". %s', settings.name, error)
         return False

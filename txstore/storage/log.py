@@ -101,6 +101,7 @@ class Log(Generic[H, A]):
             contest.take_turn()
             walk, is_current = self._follow(walk), True
         self._is_shared = walk.view.number > view.number
+        tried: Sequence[A] = ()
         while True:
             if walk.problem:
                 view, is_fresh = self._trust(walk) or self._load(), True
@@ -118,7 +119,8 @@ class Log(Generic[H, A]):
             except TxStoreError as error:
                 actions, refusal = (), error
             if actions:
-                walk, has_won = self._put(walk, actions)
+                walk, has_won = self._put(walk, actions, is_new=actions is not tried)
+                tried = actions
                 if not has_won:
                     self._is_shared = True
                     if is_current:
@@ -171,7 +173,7 @@ class Log(Generic[H, A]):
         features = entry.features or view.features
         return View(head, entry.number, entry.token, features, view.base, view.lists, recent)
 
-    def _put(self, walk: _Walk[H], actions: Sequence[A]) -> tuple[_Walk[H], bool]:
+    def _put(self, walk: _Walk[H], actions: Sequence[A], *, is_new: bool) -> tuple[_Walk[H], bool]:
         """Try for the next number. Step onto whichever entry has it, and say if that is ours."""
         view, runtime = walk.view, self._site.runtime
         view.features.check(self._site.locate(self.layout.folder), writing=True)
@@ -184,11 +186,12 @@ class Log(Generic[H, A]):
             tuple(actions),
             view.features if view.number < 0 else None,
         )
-        # Folding first keeps an entry that nobody could fold out of the log.
-        after, data = self.fold(view, entry), self.layout.encode(entry)
+        # Folding first keeps an entry that nobody could fold out of the log. A large one that did
+        # so before every attempt would never be as quick as its rivals.
+        after, data = self.fold(view, entry) if is_new else None, self.layout.encode(entry)
         held = self._site.claim(self.layout.entry_key(entry.number), data)
         if held is data:
-            return _Walk(after, walk.anchor), True
+            return _Walk(after or self.fold(view, entry), walk.anchor), True
         if held is None:
             return walk._replace(problem=self._missing(entry.number)), False
         return self._step(walk, held), held == data
