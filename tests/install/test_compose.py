@@ -145,4 +145,4 @@ def test_a_job_and_the_audit_notebook_run_on_the_cluster(cluster, tmp_path):
     assert len(list(cluster.home.glob("executors/app-*"))) == 2
     sockets = [each for server in cluster.servers for each in server.net_connections()]
     addresses = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
-    assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
+    assert {address.removeprefix("::ffff:") for address in addresses} - {"::1"} == {LOOPBACK}
