@@ -107,7 +107,7 @@ def test_other_spellings_are_read_with_their_options(run, payments, case):
 def test_line_ends_in_quotes_stay_in_the_value(run, payments):
     files = {
         "payments=a.csv": 'id,amount,name\r\n1,,"a\nb"\r\n2,,c\r\n',
-        "payments=b.csv": 'id,amount,name\n3,,"a\n\nb"\n4,,c\r\n5,,""\n',
+        "payments=b.csv": 'id,amount,name\n3,,"a\n\nb"\n4,,c\n5,,""\n',
     }
 
     assert run(files)[0] == 0
@@ -131,6 +131,7 @@ def test_only_the_first_split_of_a_file_loses_its_header(run, payments, spark):
     [
         *samples.REFUSED[::4],
         ("x.jsonl", '{"id":1}\n{"ID":2}\n', 'column "id" is given twice'),
+        ("x.csv", 'id,amount,name\n3,,"a\nb"\n4,,c\r\n', "rows end in more than one"),
         ("_x.csv", CLEAN, "Rename it"),
         ("x.csv", None, "There is no file"),
     ],

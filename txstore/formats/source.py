@@ -40,7 +40,7 @@ class Shape:
     rows_above: int = 0
     """How many rows of CSV that are not blank come before the first record."""
     has_quoted_line_ends: bool = False
-    has_windows_line_ends: bool = False
+    line_ends: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Source:
                 records += table.num_rows
             if not isinstance(file, Delimited):
                 return Shape(records, tuple(file.names))
-            line_ends = (file.has_quoted_line_ends, file.has_windows_line_ends)
+            line_ends = (file.has_quoted_line_ends, frozenset(file.line_ends))
             return Shape(records, tuple(file.names), file.rows_above, *line_ends)
 
     def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:

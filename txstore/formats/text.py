@@ -41,17 +41,15 @@ class Delimited:
         skipped = islice(text, options.skip_lines)
         self.rows_above = sum(bool(line.strip(f'{BLANKS}{separator}"\r\n')) for line in skipped)
         self.has_quoted_line_ends = False
+        self.line_ends: set[str] = set()
+        """Those that have ended a row so far."""
+        self._last_line = ""
         self._rows = self._read()
         header = options.names.split(",") if options.names else self._read_header()
         self.names = [name.strip() for name in header]
         for name, count in Counter(map(fold_case, filter(None, self.names))).items():
             if count > 1:
                 raise SchemaError(f'the header has "{name}" {count} times. Rename the others.')
-
-    @property
-    def has_windows_line_ends(self) -> bool:
-        """Whether a line that was read so far ended in CRLF."""
-        return "\r\n" in (self._text.newlines or ())
 
     def blocks(self) -> Iterator[Block]:
         """Yield the rows that have anything in them."""
@@ -83,19 +81,28 @@ class Delimited:
 
     def _read(self) -> Iterator[tuple[int, list[str], int]]:
         trim, first = self._options.trim, self._options.skip_lines + 1
-        rows = csv.reader(self._text, delimiter=self._separator, strict=True, skipinitialspace=trim)
+        rows = csv.reader(
+            self._lines(), delimiter=self._separator, strict=True, skipinitialspace=trim
+        )
         line = first
         try:
             for row in rows:
                 if (whole := "".join(row)).strip(BLANKS):
                     yield line, row, len(whole) + len(row)
                 self.has_quoted_line_ends |= first + rows.line_num > line + 1
+                if (last := self._last_line).endswith(("\r", "\n")):
+                    self.line_ends.add("\r\n" if last.endswith("\r\n") else last[-1])
                 line = first + rows.line_num
         except csv.Error as error:
             raise SchemaError(
                 f"the quotes of the record at line {line} are wrong ({error}). Check --separator, "
                 'close each quote, and write one inside a value as "".'
             ) from None
+
+    def _lines(self) -> Iterator[str]:
+        for line in self._text:
+            self._last_line = line
+            yield line
 
     def _read_header(self) -> list[str]:
         line, row, _ = next(self._rows, (0, [], 0))

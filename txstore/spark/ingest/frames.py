@@ -60,7 +60,12 @@ def _csv(session: SparkSession, file: File, shape: Shape) -> DataFrame:
         maxColumns=2 * len(names) + 20480,
         ignoreLeadingWhiteSpace=options.trim,
     )
-    if is_whole and shape.has_windows_line_ends:
+    if is_whole and len(shape.line_ends) > 1:
+        raise SchemaError(
+            "its rows end in more than one of LF, CRLF and CR, which Spark misreads beside line "
+            "ends in quotes or in UTF-16. Make them alike, or use `txstore produce`."
+        )
+    if is_whole and "\r\n" in shape.line_ends:
         reader = reader.option("lineSep", "\r\n")
     rows = _load(reader, file).where(
         F.btrim(F.concat_ws("", *names), F.lit(f"{BLANKS}\ufeff")) != ""
