@@ -51,6 +51,8 @@ def check_floors(site: Site, floors: Floors, problems: list[Problem]) -> list[st
             if any(found.get(log, 0) < floor for log, floor in highest.items()):
                 raise damaged(site.locate(floor_key(number)), "it lowers a floor")
             highest = found
+            # Stopping at a gap would make every entry that was collected since look lost.
+            floors.adopt(number, found)
     return list(highest)
 
 

@@ -62,6 +62,11 @@ class Floors:
             raise damaged(self._site.locate(key), f"it is floor file {file.number}")
         return file.floors
 
+    def adopt(self, number: int, floors: dict[str, int]) -> None:
+        """Go on from a file that has been read, unless a newer one has."""
+        if number > self._newest[0]:
+            self._newest = (number, floors)
+
     def _refresh(self) -> tuple[int, dict[str, int]]:
         # Normally one request, which finds nothing. Bisection keeps years of files cheap to pass.
         number, floors = self._newest
@@ -74,6 +79,5 @@ class Floors:
                 raise damaged(self._site.locate(floor_key(asked)), "it lowers a floor")
             else:
                 number, floors, stride = asked, found, stride * 2
-        if number > self._newest[0]:
-            self._newest = (number, floors)
+        self.adopt(number, floors)
         return number, floors
