@@ -9,8 +9,10 @@ import txstore
 from tests.maintenance.rig import (
     DAY,
     SCHEMA,
+    WRITES,
     Killed,
     World,
+    backend,
     before,
     commit,
     delete,
@@ -60,11 +62,16 @@ def requests_of(world, work):
     return range(request_count(store, lambda: work(store)))
 
 
-def test_maintenance_may_die_at_any_request(lived_in):
-    expected = seen(lived_in)
-    for skip in requests_of(lived_in, maintain):
+@pytest.mark.parametrize("write", WRITES)
+def test_maintenance_may_die_at_any_request(lived_in, write):
+    # To die at a read leaves the same objects as to die at the next write.
+    expected, counted = seen(lived_in), lived_in.copy().store
+    backend(counted).requests.clear()
+    maintain(counted)
+    assert backend(counted).requests[write] > 5
+    for skip in range(backend(counted).requests[write]):
         world = lived_in.copy()
-        with pytest.raises(Killed), before(world.store, die, skip=skip):
+        with pytest.raises(Killed), before(world.store, die, write, skip=skip):
             maintain(world.store)
 
         assert seen(world) == expected

@@ -73,7 +73,7 @@ def an_abort_in_the_middle_of_a_merge_stays_hidden(story):
     transaction = flushed(story.producer("a")[1], t="y")
     ids += story.append("t", "z")
     m = story.client("m")
-    paused = story.pause(m, lambda: m.compact("t"), before=entry("rewrite", "t"))
+    paused = story.pause(m, lambda: m.compact("t"), before=Step("put", "topics/t/0/"))
     transaction.abort()
     paused.resume()
     assert story.read("t") == story.read("t", prune=False) == ids
