@@ -8,6 +8,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from datetime import datetime
+from typing import cast
 
 from pyspark.sql import DataFrame
 
@@ -82,14 +83,13 @@ def _records(store: Store, arguments: argparse.Namespace) -> DataFrame:
         metadata=arguments.metadata,
     )
     spark, topic = jobs.session("read_committed"), arguments.topic
-    records: DataFrame
     if arguments.as_of:
         records = store.snapshot(as_of=arguments.as_of).read(spark, topic, **wanted)
     elif arguments.uncommitted:
         records = store.read(spark, topic, isolation="read_uncommitted", **wanted)
     else:
         records = store.read(spark, topic, **wanted)
-    return records.where(str(arguments.where)) if arguments.where else records
+    return cast(DataFrame, records.where(arguments.where) if arguments.where else records)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
