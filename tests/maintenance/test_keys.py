@@ -184,6 +184,25 @@ def test_a_deleted_key_does_not_come_back_when_a_step_is_refused(world, events, 
     assert placed(events) == [(3, 2)]
 
 
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"compaction_lag": 7 * DAY}, [1, 2, 3, 1]),
+        ({"tombstone_retention": DAY}, [1, 2, 3, 1]),
+        ({"compression": "zstd"}, [2, 3]),
+    ],
+)
+def test_a_run_under_way_stops_only_for_a_new_policy(
+    world, events, deleted_long_ago, change, expected
+):
+    job = world.open()
+
+    with before(job, lambda: events.alter_topic("events", **change), "put_if_absent"):
+        job.compact("events")
+
+    assert [key for key, _ in placed(events)] == expected
+
+
 def test_a_snapshot_from_before_a_displacing_record_expires(world, events):
     commit(events.producer("a"), 1, value="old")
     token, time = events.snapshot().token, world.now()

@@ -1,7 +1,7 @@
 import pytest
 
 import txstore
-from tests.maintenance.rig import DAY, HOUR, SCHEMA, commit, drain, flushed, keys, placed
+from tests.maintenance.rig import DAY, HOUR, SCHEMA, before, commit, drain, flushed, keys, placed
 
 
 @pytest.fixture
@@ -95,6 +95,52 @@ def test_retention_by_size_keeps_at_least_that_much(world, events):
     events.compact("events")
 
     assert (log_start(events), keys(events)) == (6, [3, 4, 5])
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_large_transaction_that_aborts_pushes_no_record_out(events, is_open):
+    events.alter_topic("events", retention_bytes=20_000)
+    producer = events.producer("a")
+    commit(producer, 1, 2)
+    txn = flushed(producer, *range(20_000))
+    if not is_open:
+        txn.abort()
+
+    events.compact("events")
+    txn.abort()
+
+    assert keys(events) == [1, 2]
+
+
+def test_the_overhead_of_tiny_files_pushes_no_record_out(events):
+    events.alter_topic("events", retention_bytes=100_000)
+    producer = events.producer("a")
+    for key in range(150):
+        commit(producer, key)
+
+    [done] = events.compact("events").to_pylist()
+
+    assert done["bytes_after"] < 100_000 < done["bytes_before"]
+    assert keys(events) == list(range(150))
+
+
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [
+        ({"retention": HOUR}, {"retention": None}),
+        ({"retention_bytes": 0}, {"retention_bytes": 10**9}),
+    ],
+)
+def test_a_run_under_way_drops_nothing_once_retention_is_lengthened(world, events, short, long):
+    events.alter_topic("events", **short)
+    commit(events.producer("a"), 1, 2)
+    world.wait(DAY)
+    job = world.open()
+
+    with before(job, lambda: events.alter_topic("events", **long), "put_if_absent"):
+        assert job.compact("events")["steps_skipped"].to_pylist() == [1]
+
+    assert keys(events) == [1, 2]
 
 
 def test_an_emptied_partition_goes_on_from_its_end(world, events):

@@ -76,12 +76,15 @@ class _Run:
         # Superseded records must not count against the retained size, nor expired ones be merged.
         if settings.is_compacted:
             self._attempt(self._compact_keys)
-        if (settings.retention_micros, settings.retention_bytes) != (None, None):
+        if settings.retention_micros is not None and settings.retention_bytes is None:
             self._attempt(self._retain)
         # What is appended meanwhile is left to the next run, or a busy topic would never let go.
         ends = [partition.end for partition, _ in first]
         while self._merge(ends) and not dry_run:
             pass
+        # Tiny files are mostly overhead, so a size means little until they have been merged.
+        if settings.retention_bytes is not None:
+            self._attempt(self._retain)
         if not dry_run:
             self._row.end(_files(self._load()))
         self._row.files_replaced = sum(file.name in self._replaced for file in _files(first))

@@ -130,9 +130,7 @@ def commit(site: Site, log: TopicLog, settings: Settings, swaps: Sequence[Swap])
 
     def decide(view: View[Topic]) -> list[Rewritten]:
         live = log.items(view, section, start)
-        return rewrites.plan_rewrites(
-            view.head, settings.id, live, swaps, site.runtime.now_micros()
-        )
+        return rewrites.plan_rewrites(view.head, settings, live, swaps, site.runtime.now_micros())
 
     try:
         commit_swap(log, decide, section, lambda head: (head.settings, head.horizon_micros))

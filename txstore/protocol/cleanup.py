@@ -140,14 +140,21 @@ def plan_retention(
 
 def _expired_files(settings: Settings, contents: Contents, end: int, since_micros: int) -> int:
     """Return how many of the first files are too old, or can go and leave the retained size."""
-    left_bytes = sum(file.size for file in contents.files)
+    sizes = [_lasting_bytes(file, contents) for file in contents.files]
+    left_bytes = sum(sizes)
     for count, file in enumerate(contents.files):
-        left_bytes -= file.size
+        left_bytes -= sizes[count]
         is_surplus = settings.retention_bytes is not None and left_bytes >= settings.retention_bytes
         is_old = settings.retention_micros is not None and _newest(file, contents) < since_micros
         if file.end > end or not (is_surplus or is_old):
             return count
     return len(contents.files)
+
+
+def _lasting_bytes(file: DataFile, contents: Contents) -> int:
+    """Return what a file counts for. Records that are or may be aborted must push out no others."""
+    ranges = contents.ranges_in(file.start, file.end)
+    return file.size if all(taken.outcome == "committed" for taken in ranges) else 0
 
 
 def _drop(step: Step, index: FileIndex, log_start: int) -> Step:

@@ -8,7 +8,7 @@ from txstore.errors import TxStoreError
 from txstore.protocol.journal import FilesJoined, Journal, TableFile
 from txstore.protocol.names import is_older
 from txstore.protocol.planner import Contents
-from txstore.protocol.topic import DataFile, Range, Rewritten, Topic
+from txstore.protocol.topic import DataFile, Range, Rewritten, Settings, Topic
 
 
 class StepRefusedError(TxStoreError):
@@ -44,6 +44,11 @@ class Step(Struct, frozen=True):
     def rows(self) -> int:
         """How many records its inputs have."""
         return sum(file.rows for file in self.files)
+
+    @property
+    def is_cleanup(self) -> bool:
+        """Whether it is retention or key compaction, and so rests on the topic's policy."""
+        return bool(self.log_start or self.compacted_stamps or self.cleaned_end)
 
 
 Swap = tuple[Step, DataFile | None]
@@ -82,13 +87,16 @@ def is_intact(name: str, horizon_micros: int) -> bool:
 
 
 def plan_rewrites(
-    topic: Topic, topic_id: str, live: Container[str], swaps: Sequence[Swap], at_micros: int
+    topic: Topic, planned_for: Settings, live: Container[str], swaps: Sequence[Swap], at_micros: int
 ) -> list[Rewritten]:
     """Make all of one partition's swaps or none. `live` has the keys of its inventory."""
-    if topic.settings is None or topic.settings.id != topic_id:
+    if topic.settings is None or topic.settings.id != planned_for.id:
         raise StepRefusedError("The topic has been deleted.")
     if any(added and added.name in live for _, added in swaps):
         return []
+    # Whoever lengthens a retention that was too short must not lose more to a run under way.
+    if _policy(topic.settings) != _policy(planned_for) and any(at.is_cleanup for at, _ in swaps):
+        raise StepRefusedError("The topic's retention or compaction settings have changed.")
     planned = []
     for step, added in swaps:
         removed, left = tuple(file.name for file in step.files), [added] if added else []
@@ -102,7 +110,7 @@ def plan_rewrites(
         if removed or forgotten or step.cleaned_end > topic.partitions[step.partition].cleaned_end:
             # A slow clock must not cut short the grace of the replaced files' readers.
             retired_micros = max(at_micros, topic.horizon_micros)
-            swapped = (topic_id, step.partition, retired_micros, removed, added, forgotten)
+            swapped = (planned_for.id, step.partition, retired_micros, removed, added, forgotten)
             lost = (step.log_start, step.lost_end, step.lost_last)
             planned.append(Rewritten(*swapped, *lost, step.compacted_stamps, step.cleaned_end))
     return planned
@@ -121,6 +129,15 @@ def plan_join(
     removed = tuple(file.name for file in files)
     _check_swap(removed, added.name, live, journal.horizon_micros)
     return [FilesJoined(removed, added, max(at_micros, journal.horizon_micros))]
+
+
+def _policy(settings: Settings) -> tuple[int | None, ...]:
+    return (
+        settings.retention_micros,
+        settings.retention_bytes,
+        settings.compaction_lag_micros,
+        settings.tombstone_retention_micros,
+    )
 
 
 def _check_swap(
