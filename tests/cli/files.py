@@ -53,6 +53,7 @@ REFUSED = [
     ("x.csv", "Report,,\n" + CLEAN, "--skip-lines"),
     ("x.csv", BODY, "--names"),
     ("x.csv", CLEAN + CLEAN, "line 4 repeats the header"),
+    ("x.csv", CLEAN + 'Total:,,"1,012.50"\n,,\n', "line 4, the last, looks like a row of totals"),
     ("x.csv", CLEAN + "3,c\n", "line 4 has 2 values"),
     ("x.csv", CLEAN + "3,c,1,5\n", "line 4 has 4 values"),
     ("x.csv", CLEAN + '3,"c,1\n4,d,1\n', "the quotes of the record at line 4"),
@@ -145,6 +146,11 @@ NEW_TOPICS = {
             "exact": pa.array([None, Decimal("0.1234567890123456789")], pa.decimal128(38, 19)),
         },
     ),
+    "figures.jsonl": (
+        '{"any":0.0000001,"in":[1E2]}\n{"any":"a","in":["a"]}\n',
+        [],
+        {"any": ["0.0000001", "a"], "in": [["1E2"], ["a"]]},
+    ),
     "spark.parquet": (_as_spark_writes(_SPARKS), [], _SPARKS),
 }
 DOUBTFUL = [
@@ -153,6 +159,7 @@ DOUBTFUL = [
     (["1", "2", "n/a"], "'n/a' is not a number"),
     (["1", "2", "Total"], "'Total' is not a number"),
     (["$5", "$6"], "'$5' is not a number"),
+    (["2024-01-31T10:00:00.123456789Z"], "is finer than the microsecond"),
     (["true", "false", "-"], "'-' is not true or false"),
     (["2024-01-31T10:00:00Z", "2024-01-31T12:00:00"], "has no time zone"),
 ]

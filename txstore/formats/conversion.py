@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from txstore.errors import SchemaError
 from txstore.formats.spelling import Spelling, nearest_float
-from txstore.formats.text import BLANKS, Block
+from txstore.formats.text import BLANKS, Block, JsonDecimal
 from txstore.records.names import OWN_COLUMNS, Names
 from txstore.records.python_arrays import array_of
 from txstore.records.values import describe
@@ -119,7 +119,7 @@ def _trimmed(read: _Reader, text: str) -> Any:
 
 def _from_json(read: _Reader, text: str) -> Any:
     try:
-        value = json.loads(text, parse_float=Decimal)
+        value = json.loads(text, parse_float=JsonDecimal)
     except (ValueError, RecursionError):
         raise ValueError("is not JSON, in which a nested value is written.") from None
     return read(value)
@@ -145,12 +145,15 @@ def _json_reader(kind: pa.DataType, spelling: Spelling) -> _Reader:
     def flat(value: Any) -> Any:
         if type(value) is str:
             return None if value in spelling.nulls else read(value)
-        if type(value) in (int, Decimal, bool):
-            if (text := str(value).lower()) in spelling.nulls:
+        if type(value) in (int, JsonDecimal, bool):
+            text = str(value).lower() if type(value) is bool else str(value)
+            if text in spelling.nulls:
                 return None
             if is_string:
                 return text
-        return nearest_float(value, kind) if is_float and type(value) is Decimal else value
+        if type(value) is JsonDecimal:
+            return nearest_float(value, kind) if is_float else Decimal(value)
+        return value
 
     return flat
 

@@ -19,7 +19,7 @@ TRUTHS = {"true": True, "false": False}
 _BOOLEANS = TRUTHS | {"t": True, "f": False, "yes": True, "no": False, "1": True, "0": False}
 NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"})
 _ISO_TIME = re.compile(
-    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,6}0*)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?",
+    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,](?P<fraction>\d+))?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?",
     re.ASCII,
 )
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}", re.ASCII)
@@ -59,8 +59,8 @@ class Spelling:
         """Return a number exactly."""
         if not self._number.fullmatch(text):
             raise ValueError(
-                "is not a number. Name its marks with --decimal and --thousands, or a word for "
-                "no value with --null."
+                "is not a number like -1234.5. Remove any unit or other sign, name its marks with "
+                "--decimal and --thousands, or name a word for no value with --null."
             )
         if self.decimal is None and _MAYBE_THOUSANDS.fullmatch(text):
             raise ValueError(
@@ -81,11 +81,13 @@ class Spelling:
             raise ValueError("fits more than one --date-format. Give only the right one.")
         if found:
             return found.pop()
-        if not _ISO_TIME.fullmatch(text):
+        if not (match := _ISO_TIME.fullmatch(text)):
             raise ValueError(
                 "is not written like 2026-12-25 or 2026-12-25T09:14:02.123456Z. Give its pattern, "
                 "as in --date-format %d/%m/%Y, or a word for no value with --null."
             )
+        if (match["fraction"] or "")[6:].strip("0"):
+            raise ValueError("is finer than the microsecond that a timestamp keeps. Round it.")
         try:
             return datetime.fromisoformat(re.sub(r" (?=[Z+-])", "", text.replace("UTC", "Z")))
         except ValueError as error:

@@ -21,6 +21,10 @@ BLOCK_CHARACTERS = 2**21
 _MOST_CELL_CHARACTERS = MAX_VALUE_BYTES // 16
 _SEPARATORS = {";": "';'", "\t": "tab", "|": "'|'", ",": "','"}
 _NO_NAME = re.compile(r'[-+]?\d[\d.,:/ TZ+-]*|(# |["{]).*')
+_TOTALS = frozenset(
+    word + mark for word in ("total", "totals", "grand total", "sum") for mark in ("", ":")
+)
+_FIGURE = re.compile(r"\W*\d[\d\W]*")
 _ABOVE = "If the header is further down, give --skip-lines."
 _Row = TypeVar("_Row")
 
@@ -30,6 +34,16 @@ class Block(NamedTuple):
 
     lines: Sequence[int]
     columns: dict[str, Sequence[Any]]
+
+
+class JsonDecimal(Decimal):
+    """A JSON number with a point or an exponent. It keeps its digits, and how they were written."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
 
 
 class Delimited:
@@ -60,7 +74,7 @@ class Delimited:
     def _records(self) -> Iterator[tuple[int, list[str], int]]:
         names = self.names
         unnamed = [at for at, name in enumerate(names) if not name]
-        for line, row, size in self._rows:
+        for line, row, size in _without_totals(self._rows):
             if len(row) != len(names):
                 raise SchemaError(
                     f"line {line} has {len(row)} values, but the header has {len(names)}: "
@@ -129,7 +143,7 @@ class Delimited:
 
 
 class JsonLines:
-    """A file with an object on each line. A fraction stays a `Decimal`, which keeps its digits."""
+    """A file with an object on each line."""
 
     def __init__(self, text: TextIO, skip_lines: int) -> None:
         self._lines = islice(enumerate(text, 1), skip_lines, None)
@@ -146,7 +160,7 @@ class JsonLines:
             raise SchemaError("it is empty. Check what made it.")
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any], int]]:
-        decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
+        decoder = json.JSONDecoder(parse_float=JsonDecimal, object_pairs_hook=_object)
         for line, content in self._lines:
             if not content.strip(f"{BLANKS}\r\n"):
                 continue
@@ -160,6 +174,25 @@ class JsonLines:
                     f"{describe(content.strip())}. {advice}."
                 ) from None
             yield line, record, len(content)
+
+
+def _without_totals(
+    rows: Iterable[tuple[int, list[str], int]],
+) -> Iterator[tuple[int, list[str], int]]:
+    """Refuse a spreadsheet's last row of sums, which would count every amount twice."""
+    count = labelled = 0
+    for line, row, size in rows:
+        count += 1
+        labelled += row[0].strip().lower() in _TOTALS
+        yield line, row, size
+    # Where other rows have such a label too, it is one of the column's values.
+    if count > 1 and labelled == 1 and row[0].strip().lower() in _TOTALS:
+        figures = [cell for cell in row[1:] if cell.strip()]
+        if figures and all(map(_FIGURE.fullmatch, figures)):
+            raise SchemaError(
+                f"line {line}, the last, looks like a row of totals. Remove it, or move it up if "
+                "it is a record."
+            )
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
