@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,18 @@ def test_consume_chooses_records(tx, store, events):
     ]
     assert tx("consume", "events", "--json", "--metadata").rows[2]["_offset"] == 2
     assert tx("groups", "--json").rows == []
+
+
+def test_consume_says_when_it_stops_short_of_the_end(tx, store, events):
+    events(1)
+    assert tx("consume", "events").err == ""
+    open_transaction(store, "slow")
+    held = "txstore: An open transaction holds readers back in events/0. See `txstore status`.\n"
+
+    assert tx("consume", "events") == (0, "id\n 1\n", held)
+    assert tx("consume", "events", "--group=g") == (0, "id\n 1\n", held)
+    assert tx("consume", "events", "--order=commit").err == ""
+    assert tx("consume", "events", "--read-only").err.endswith("run `txstore recover`.\n")
 
 
 def test_a_group_goes_on_after_what_was_printed_and_lag_counts_the_rest(tx, events):
@@ -186,6 +199,7 @@ def test_verify_exits_with_6_and_names_a_lost_file(tx, store, events):
     ("words", "code", "cause"),
     [
         ("consume typo", 1, "NotFoundError"),
+        ("produce typo /dev/null", 1, "`txstore produce --create`"),
         ("fence nobody", 1, "`txstore transactions`"),
         ("lag nobody", 1, "has committed nothing"),
         ("create events", 1, "events"),
@@ -196,7 +210,7 @@ def test_verify_exits_with_6_and_names_a_lost_file(tx, store, events):
         ("consume events --folow", 2, "--follow"),
         ("consume events --from 5", 2, "--partition"),
         ("consume events --from yesterday", 2, "is no time"),
-        ("alter events", 2, "Name something"),
+        ("alter events", 2, "txstore: Name something"),
         ("vacuum --older-than 7", 2, "is no age"),
         ("erase events --yes --where id=x", 2, "is no int64"),
         ("topics -o a-secret", 2, "--storage-option"),
@@ -233,6 +247,10 @@ def test_only_init_makes_a_store(run, tmp_path):
     assert not (tmp_path / "lake").exists()
     assert run("init", tmp_path / "lake").code == 0
     assert run("topics", tmp_path / "lake", "--json").rows == []
+
+
+def test_the_version_is_the_packages(run):
+    assert run("--version") == (0, f"txstore {version('txstore')}\n", "")
 
 
 def test_every_command_has_help_and_is_in_the_manual(run):

@@ -85,6 +85,36 @@ def test_a_refusal_leaves_no_store(run, tmp_path, content, options, cause):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Total,1"],
+        ["Total,1", "Shell,2"],
+        ["Men,1", "Total,1"] * 2,
+        ["Shell,London", "Total,Paris"],
+    ],
+)
+def test_a_record_may_be_called_total(produce, store, rows):
+    assert produce("new", "x.csv", "\n".join(["name,value", *rows]), "--create").code == 0
+    assert store.read_arrow("new")["name"].to_pylist() == [row.split(",")[0] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--key=name", "exists with"),
+        ("--partitions=3", "exists with"),
+        ("--type=amount=decimal(9,2)", 'no column "amount" of that type'),
+    ],
+)
+def test_create_refuses_a_topic_that_is_not_the_one_asked_for(produce, store, option, cause):
+    first = ["--create", "--key=ID", "--partitions=2", "--type=ID=int32"]
+    assert [produce("t", "x.csv", CLEAN, *first).code for _ in range(2)] == [0, 0]
+
+    assert cause in produce("t", "x.csv", CLEAN, "--create", option).refusal
+    assert store.read_arrow("t").num_rows == 4
+
+
 def test_a_bad_value_far_down_leaves_no_record(produce, payments):
     content = CLEAN + "3,c,1\n" * BLOCK_ROWS + "x,c,1\n"
 

@@ -7,12 +7,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.abc import MetaPathFinder
+from typing import Annotated
 
 import typer
 
 from txstore.cli import admin, consume, inspect, maintain, produce
 from txstore.cli.exits import BROKEN_PIPE, USAGE
-from txstore.cli.output import Notices, notice
+from txstore.cli.output import Notices, in_options, notice, say
 from txstore.errors import TxStoreError
 from txstore.spark.jobs import FAILED, exit_code
 
@@ -36,15 +37,6 @@ _COMMANDS = {
         maintain.vacuum,
         maintain.verify,
     ),
-}
-_WORDING = {
-    "create one there": "create one with `txstore init`",
-    "force=True (--force on a command line)": "--force",
-    "exist_ok=True": "--exist-ok",
-    "store.transactions()": "`txstore transactions`",
-    "store.history()": "`txstore history`",
-    "store.recover()": "`txstore recover`",
-    "store.topics()": "`txstore topics`",
 }
 
 
@@ -71,23 +63,17 @@ def run(arguments: Sequence[str]) -> int:
         words = list(arguments) or ["--help"]
         return _app(words[0])(words, "txstore", standalone_mode=False) or 0
     except typer.TyperException as error:
-        notice(f"{error.format_message().removesuffix('.')}. See --help.")
+        message = error.format_message().removeprefix("Invalid value: ").removesuffix(".")
+        notice(f"{message}. See --help.")
         return USAGE
     except TxStoreError as error:
-        notice(f"{type(error).__name__}: {_in_options(str(error))}")
+        notice(f"{type(error).__name__}: {in_options(str(error))}")
         return exit_code(error)
     except OSError as error:
         notice(f"{error.filename}: {error.strerror}." if error.filename else str(error))
         return FAILED
     finally:
         logger.removeHandler(handler)
-
-
-def _in_options(message: str) -> str:
-    """Word the library's advice for the command line."""
-    for python, option in _WORDING.items():
-        message = message.replace(python, option)
-    return message
 
 
 def _app(first: str) -> typer.Typer:
@@ -99,12 +85,23 @@ def _app(first: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     # Building a command takes milliseconds, so the others are left out once one is named. The
-    # callback keeps typer from taking a lone command for the whole program.
-    app.callback()(lambda: None)
+    # callback also keeps typer from taking a lone command for the whole program.
+    app.callback(invoke_without_command=True)(_program)
     every = [(panel, each) for panel, commands in _COMMANDS.items() for each in commands]
     for panel, command in [pair for pair in every if pair[1].__name__ == first] or every:
         app.command(rich_help_panel=panel)(command)
     return app
+
+
+def _program(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        # Imported only now, since it would slow every other start.
+        from importlib import metadata
+
+        say(f"txstore {metadata.version('txstore')}")
+        raise typer.Exit
 
 
 class _WithoutPandas(MetaPathFinder):

@@ -10,12 +10,13 @@ import pyarrow as pa
 import typer
 
 from txstore.cli.options import BinaryAs, Json, StorageOptions, Topic, Url, moment, open_store
-from txstore.cli.output import show
+from txstore.cli.output import notice, show
 from txstore.client.consumer import Consumer
 from txstore.protocol.offsets import Order
 from txstore.protocol.planner import Isolation
 from txstore.records.names import Names
 from txstore.storage.scanner import POSITION_COLUMNS
+from txstore.store import Store
 
 PAGE_RECORDS = 1000
 
@@ -66,6 +67,13 @@ def consume(
     declared = store.schema(topic).names
     wanted = list(dict.fromkeys(map(Names(declared).resolve, columns))) if columns else None
     left = math.inf if limit is None else limit
+    # Such a read would otherwise pass for the whole topic. A read-only store warns by itself.
+    may_stop_short = (isolation, order, limit, read_only) == (
+        "read_committed",
+        "offset",
+        None,
+        False,
+    )
     if is_scan:
         bound = dict.fromkeys(chosen or (), where) if isinstance(where, int) else where
         reader = store.scan(
@@ -78,6 +86,8 @@ def consume(
         )
         for page in _pages(reader, left):
             show(page, as_json, binary=binary)
+        if may_stop_short:
+            _mention_holds(store, topic, chosen)
         return
 
     # A group that commits nothing leaves no trace in the store.
@@ -95,6 +105,22 @@ def consume(
         # A group that was only moved has a position to commit too.
         if group is not None and where is not None:
             consumer.commit()
+    if may_stop_short:
+        _mention_holds(store, topic, chosen)
+
+
+def _mention_holds(store: Store, topic: str, partitions: list[int] | None) -> None:
+    held = [
+        f"{topic}/{row['partition']}"
+        for row in store.describe(topic).to_pylist()
+        if row["last_stable_offset"] < row["end_offset"]
+        and (partitions is None or row["partition"] in partitions)
+    ]
+    if held:
+        others = f" and {len(held) - 1} more" if held[1:] else ""
+        notice(
+            f"An open transaction holds readers back in {held[0]}{others}. See `txstore status`."
+        )
 
 
 def _start(text: str | None) -> _Start | None:

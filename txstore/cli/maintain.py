@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated
 
+import pyarrow as pa
 import typer
 
 from txstore.cli.exits import DAMAGED
@@ -83,10 +84,13 @@ def erase(
         if not equals:
             raise typer.BadParameter(f"{condition!r} is not COLUMN=VALUE.", param_hint="--where")
         name = Names(schema.names).resolve(given)
+        kind = schema.field(name).type
         try:
-            filters.append((name, "=", Spelling().reader(schema.field(name).type)(text)))
+            filters.append((name, "=", Spelling().reader(kind)(text)))
         except ValueError:
-            advice = f'{text!r} is no {schema.field(name).type}, which is the type of "{name}".'
+            advice = f'{text!r} is no {kind}, which is the type of "{name}".'
+            if pa.types.is_timestamp(kind):
+                advice += f" Write it like 2026-12-25T09:14:02{'Z' if kind.tz else ''}."
             raise typer.BadParameter(advice, param_hint="--where") from None
     with _progress() as follow:
         done = store.erase(topic, filters, progress=follow)

@@ -21,6 +21,18 @@ from txstore.formats.spelling import Binary
 
 Report = Callable[[str, int, int | None], None]
 
+_WORDING = {
+    "create one there": "create one with `txstore init`",
+    "Create it, or": "Create it with `txstore create` or `txstore produce --create`, or",
+    "force=True (--force on a command line)": "--force",
+    "exist_ok=True": "--exist-ok",
+    "alter_topic": "`txstore alter`",
+    "store.transactions()": "`txstore transactions`",
+    "store.history()": "`txstore history`",
+    "store.recover()": "`txstore recover`",
+    "store.topics()": "`txstore topics`",
+}
+
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal would act on rather than show."""
@@ -37,6 +49,13 @@ def say(*lines: str) -> None:
 def notice(message: str) -> None:
     """Print an error or a remark, on one line."""
     print(f"txstore: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+
+
+def in_options(message: str) -> str:
+    """Word the library's advice for the command line."""
+    for python, option in _WORDING.items():
+        message = message.replace(python, option)
+    return message
 
 
 def outcome(message: str, as_json: bool, /, **facts: Any) -> None:
@@ -98,7 +117,7 @@ class Notices(logging.Handler):
     """Passes the library's warnings on."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        notice(record.getMessage())
+        notice(in_options(record.getMessage()))
 
 
 def cell(value: Any, binary: Binary = "text") -> str:
