@@ -7,6 +7,7 @@ It is safe beside writers, readers and a second copy of itself, and safe to kill
 
 import argparse
 import sys
+from contextlib import suppress
 from datetime import timedelta
 
 import pyarrow as pa
@@ -33,7 +34,9 @@ def compact(arguments: argparse.Namespace) -> None:
     if topic is not None:
         store.schema(topic)
     elif not dry_run:
-        store.recover()
+        # Compaction reports a damaged log too, but only after it has served the sound ones.
+        with suppress(CorruptStoreError):
+            store.recover()
     # A scheduler's log has no width, and a figure must never be cut short.
     console = Console(width=None if sys.stdout.isatty() else 1000)
     compacted = store.compact(topic, jobs.session("compact"), dry_run=dry_run, progress=report)

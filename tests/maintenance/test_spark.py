@@ -152,6 +152,22 @@ def test_the_job_deletes_nothing_from_a_store_that_fails_to_verify(job, store, c
     assert files(store) == held
 
 
+def test_the_job_compacts_around_a_damaged_log(job, store, capsys):
+    store.create_topic("events", SCHEMA)
+    with store.producer("a") as producer:
+        commit(producer, 1)
+        commit(producer, 2)
+    store.producer("b", transaction_group="broken").close()
+    (entry := min(Path(store.url, "transactions/broken/_delta_log").iterdir())).write_text("")
+    held = set(files(store))
+
+    assert job(["--store", store.url, "--grace-hours", "0", "--force"]) == 1
+
+    assert entry.name in capsys.readouterr().err
+    assert store.describe("events")["files"].to_pylist() == [1]
+    assert held < set(files(store))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["--grace-hours", "0.5"], "--force"), (["--topic", "evnts"], 'no topic "evnts"')],
