@@ -27,11 +27,17 @@ class Source:
         self.create()
 
     def create(self):
-        self.admin.create_topics([NewTopic(self.name, 2)])[self.name].result()
+        # The records' timestamps are years old, which Kafka's default retention would not bear.
+        topic = NewTopic(self.name, 2, config={"retention.ms": "-1"})
+        self.admin.create_topics([topic])[self.name].result()
 
     def send(self, count, partitions=(0, 1), outcome="commit"):
         producer = confluent_kafka.Producer(
-            {"bootstrap.servers": self._address, "transactional.id": uuid.uuid4().hex}
+            {
+                "bootstrap.servers": self._address,
+                "transactional.id": uuid.uuid4().hex,
+                "transaction.timeout.ms": 600_000,
+            }
         )
         producer.init_transactions()
         producer.begin_transaction()
