@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from txstore import InvalidStateError, Store
+from txstore.client.topics import check_topic
 from txstore.formats.inference import check_typed
 from txstore.formats.options import FileOptions, parse_types, type_names
 from txstore.protocol.names import topic_folder
+from txstore.records.names import fold_case
 from txstore.spark import jobs
 from txstore.spark.ingest import load
 from txstore.spark.ingest.files import File, find_files
@@ -79,18 +81,21 @@ def ingest(arguments: argparse.Namespace) -> None:
     # Without this, Spark takes only UTF, ASCII and Latin-1.
     spark.conf.set("spark.sql.legacy.javaCharsets", "true")
     existing, schemas, keys = store.topics(), {}, {}
+    counts = dict(arguments.partitions)
     for topic, files in inputs.items():
+        key = [column for name, column in arguments.key if name == topic]
         if topic in existing:
             schemas[topic] = store.schema(topic)
-            continue
-        key = [column for name, column in arguments.key if name == topic]
-        schemas[topic], keys[topic] = load.survey(spark, files, types).topic(types, key)
+            held = {fold_case(name) for name in schemas[topic].names}
+            own = {name: kind for name, kind in types.items() if fold_case(name) in held}
+            check_topic(store._client, topic, own, key, counts.get(topic, 1))
+        else:
+            schemas[topic], keys[topic] = load.survey(spark, files, types).topic(types, key)
     check_typed(types, [name for schema in schemas.values() for name in schema.names])
     parts = {topic: load.prepare(spark, files, schemas[topic]) for topic, files in inputs.items()}
     # Only now is every value known to fit, so a refusal leaves no topic behind.
     for topic, key in keys.items():
-        count = dict(arguments.partitions).get(topic, 1)
-        store.create_topic(topic, schemas[topic], key=key, partitions=count)
+        store.create_topic(topic, schemas[topic], key=key, partitions=counts.get(topic, 1))
         columns = ", ".join(map(" ".join, type_names(schemas[topic]).items()))
         print(f'Created topic "{topic}": {columns}')
     with (

@@ -66,6 +66,24 @@ def test_files_become_new_topics_in_one_transaction_and_only_once(run, store):
     assert store.history().equals(history)
 
 
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--key=t=id", "key=['id']"),
+        ("--partitions=t=2", "partitions=2"),
+        ("--type=ID=string", "id"),
+    ],
+)
+def test_a_topic_that_is_not_as_asked_for_is_refused(run, store, option, message):
+    store.create_topic("t", pa.schema([("id", pa.int64())]))
+
+    code, printed = run({"t=a.csv": "id\n1\n"}, option)
+
+    assert (code, store.read_arrow("t").num_rows) == (1, 0)
+    assert 'Topic "t" exists' in printed
+    assert message in printed
+
+
 @pytest.mark.parametrize("name", samples.NEW_TOPICS)
 def test_a_file_gives_the_same_topic_as_with_produce(run, store, tmp_path, name):
     content, options, expected = samples.NEW_TOPICS[name]

@@ -12,17 +12,15 @@ from typing import IO, Annotated, Any, Literal
 import pyarrow as pa
 import typer
 
-from txstore import audit
 from txstore.cli.options import BinaryAs, Json, Key, StorageOptions, Topic, Url, open_store, pairs
 from txstore.cli.output import Report, notice, outcome, progress
 from txstore.client.publication import Receipt
+from txstore.client.topics import check_topic
 from txstore.errors import NotFoundError
 from txstore.formats.inference import check_typed
 from txstore.formats.options import FileOptions, Format, parse_types, type_names
 from txstore.formats.source import Source
 from txstore.protocol.names import topic_folder
-from txstore.records.names import Names
-from txstore.store import Store
 
 
 def _written(metavar: str | None, text: str, *names: str) -> Any:
@@ -101,8 +99,7 @@ def produce(
             notice(f'Created topic "{topic}": {columns}')
         else:
             store = open_store(url, options)
-            if given or key or partitions:
-                _check_topic(store, topic, given, key or [], partitions or 1)
+            check_topic(store._client, topic, given, key or [], partitions or 1)
         tables = _followed(source, store.schema(topic), report)
         with store.producer(id_) as producer, producer.transaction(once=once, tags=labels) as txn:
             txn.write(topic, tables, partition=partition)
@@ -119,24 +116,6 @@ def _exists(url: str, options: list[str] | None, topic: str) -> bool:
     except NotFoundError:
         return False
     return True
-
-
-def _check_topic(
-    store: Store, topic: str, given: dict[str, pa.DataType], key: list[str], partitions: int
-) -> None:
-    """Refuse a topic that is there already, but is not what --create's options ask for."""
-    schema = store.schema(topic)
-    names = Names(schema.names)
-    types = {names.resolve(name): kind for name, kind in given.items()}
-    (held,) = (row for row in audit.topics(store).to_pylist() if row["topic"] == topic)
-    store.create_topic(
-        topic,
-        [field.with_type(types.get(field.name, field.type)) for field in schema],
-        key=[*map(names.resolve, key)] or held["key"],
-        partitions=partitions,
-        cleanup=held["cleanup"],
-        exist_ok=True,
-    )
 
 
 def _rereadable(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:

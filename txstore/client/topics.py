@@ -1,6 +1,6 @@
 """Creating, altering and deleting topics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +11,8 @@ from txstore.errors import SchemaError
 from txstore.protocol.admin import check_settings, has_column, plan_alter, plan_create
 from txstore.protocol.appends import settings_of
 from txstore.protocol.topic import Configured, Deleted, Settings, Topic
-from txstore.records.schema import KAFKA_SCHEMA, check_key, columns_from
+from txstore.records.names import Names
+from txstore.records.schema import KAFKA_SCHEMA, arrow_schema, check_key, columns_from
 from txstore.storage.checkpoints import View
 from txstore.storage.runtime import parallel
 
@@ -40,6 +41,25 @@ def create_topic(
         return plan_create(view.head, replace(wanted, id=own_ids[-1]), own_ids, exist_ok=exist_ok)
 
     log.update(decide)
+
+
+def check_topic(
+    client: Client, name: str, types: Mapping[str, pa.DataType], key: Sequence[str], partitions: int
+) -> None:
+    """Refuse a topic that is there already, but is not what a loader was asked to create."""
+    topic = client.logs.topic(name).refresh().head
+    held = settings_of(topic, name)
+    schema = arrow_schema(held.columns)
+    resolve = Names(schema.names).resolve
+    given = {resolve(column): kind for column, kind in types.items()}
+    fields = [field.with_type(given.get(field.name, field.type)) for field in schema]
+    wanted = replace(
+        held,
+        columns=columns_from(pa.schema(fields)),
+        key=tuple(map(resolve, key)) or held.key,
+        partitions=partitions,
+    )
+    plan_create(topic, wanted, (), exist_ok=True)
 
 
 def alter_topic(client: Client, name: str, add_columns: object, options: dict[str, Any]) -> None:
