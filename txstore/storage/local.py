@@ -19,6 +19,8 @@ from txstore.storage.streams import output_stream
 from txstore.storage.turns import Turns
 
 _TEMPORARY_NAME = re.compile(r"\.([0-9]{16})-[0-9a-f]+\.tmp")
+_WRITE_BYTES = 2**16
+"""For a larger write Linux seeks large free blocks of memory, which can cost several times more."""
 _PASSING_ERRORS = frozenset({errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT})
 _ADVICE = {
     errno.ENOSPC: "Free some space, then try again.",
@@ -47,7 +49,7 @@ class _Draft(NamedTuple):
         view = memoryview(data).cast("B")
         try:
             while view:
-                view = view[os.write(self.descriptor, view) :]
+                view = view[os.write(self.descriptor, view[:_WRITE_BYTES]) :]
         except OSError as error:
             raise _failure("write", self.path, error) from error
 

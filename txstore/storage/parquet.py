@@ -59,7 +59,9 @@ def parquet_reader(source: pa.NativeFile, name: str, where: str) -> Iterator[pq.
     """Read a file. Whatever is wrong with its bytes is reported as damage to it."""
     try:
         with source:
-            file = pq.ParquetFile(checksums.checked(source, where), page_checksum_verification=True)
+            in_parts = source.size() > checksums.WHOLE_FILE_BYTES
+            checked = checksums.checked(source, where)
+            file = pq.ParquetFile(checked, page_checksum_verification=in_parts)
             if (file.metadata.metadata or {}).get(_NAME_KEY.encode()) != name.encode():
                 raise damaged(where, "it is not the file that was written under this name")
             yield file
