@@ -40,7 +40,7 @@ def run_read_arrow(run: Run) -> Findings:
             DATASET: lambda: ds.dataset(files, SCHEMA).to_table(),
         }
         trials = {name: partial(trial, name, read) for name, read in reads.items()}
-        samples = run.interleave(trials, rounds=12)
+        samples = run.interleave(trials, rounds=36)
     ours, uncommitted, dataset = (samples.series(name, "ms") for name in reads)
     isolation = "`read_arrow`, read_committed, nothing aborted"
     return Findings(

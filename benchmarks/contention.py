@@ -10,7 +10,16 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchmarks.harness import SPAWN, Measures, Run, Samples, check, fresh_processes, scratch
+from benchmarks.harness import (
+    SPAWN,
+    Measures,
+    Run,
+    Samples,
+    check,
+    folder_in,
+    fresh_processes,
+    scratch,
+)
 from benchmarks.records import CODEC, SCHEMA, digest, digest_all, records
 from benchmarks.results import Findings, Row, Series, at_least
 from txstore import CommitUnknownError, Store, TxStoreError
@@ -73,11 +82,11 @@ def run_contention(run: Run) -> Findings:
     count, seconds = run.size(16, 4), run.size(3.0, 0.5)
     many, one = f"{count} processes", "1 process"
     crowds = {many: Crowd(count), one: Crowd(1)}
-    with racers(count) as race:
+    with scratch() as parent, racers(count) as race:
 
         def trial(crowd: Crowd, seconds: float) -> Measures:
-            with scratch() as folder:
-                return race(Store(folder, create=True), Store(folder), crowd, seconds)
+            folder = folder_in(parent)
+            return race(Store(folder, create=True), Store(folder), crowd, seconds)
 
         samples = run.interleave(
             {name: partial(trial, crowd, seconds) for name, crowd in crowds.items()},

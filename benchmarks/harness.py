@@ -92,6 +92,15 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+def folder_in(parent: Path) -> Path:
+    """Return an empty folder that lasts as long as its parent.
+
+    After many files are deleted, ext4 can be slow to create others, which would be charged to
+    the next contender.
+    """
+    return Path(tempfile.mkdtemp(dir=parent))
+
+
 def fresh_processes(count: int = 1) -> ProcessPoolExecutor:
     """Return a pool of new interpreters, which inherit neither memory nor threads."""
     return ProcessPoolExecutor(count, SPAWN)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from statistics import mean
 
 import pyarrow as pa
 from deltalake import DeltaTable, WriterProperties, write_deltalake
 
-from benchmarks.harness import Measures, Run, check, scratch, timed
+from benchmarks.harness import Measures, Run, check, folder_in, scratch, timed
 from benchmarks.records import CODEC, SCHEMA, digest, digest_all, records
 from benchmarks.results import Findings, Row, at_most
 from txstore import Producer, Store
@@ -49,9 +50,11 @@ def check_topics(store: Store, commits: Sequence[Commit]) -> None:
 
 def run_two_topics(run: Run) -> Findings:
     commits = commits_to(TOPICS, 1 + run.size(64, 4))
-    samples = run.interleave(
-        {"txstore": partial(_txstore, commits), DELTALAKE: partial(_deltalake, commits)}, rounds=8
-    )
+    with scratch() as parent:
+        trials = {"txstore": _txstore, DELTALAKE: _deltalake}
+        samples = run.interleave(
+            {name: partial(trial, commits, parent) for name, trial in trials.items()}, rounds=12
+        )
     ours, theirs = (samples.series(name, "ms") for name in samples.rounds)
     work = "A commit of 100 rows to each of two topics"
     return Findings(
@@ -64,27 +67,27 @@ def run_two_topics(run: Run) -> Findings:
     )
 
 
-def _txstore(commits: Sequence[Commit]) -> Measures:
-    with scratch() as folder:
-        store = Store(folder, create=True)
-        create_topics(store, commits)
-        with store.producer("bench") as producer:
-            seconds = [timed(partial(commit, producer, tables))[0] for tables in commits]
-        check_topics(Store(folder), commits)
-        return {"ms": 1000 * mean(seconds[1:])}
+def _txstore(commits: Sequence[Commit], parent: Path) -> Measures:
+    folder = folder_in(parent)
+    store = Store(folder, create=True)
+    create_topics(store, commits)
+    with store.producer("bench") as producer:
+        seconds = [timed(partial(commit, producer, tables))[0] for tables in commits]
+    check_topics(Store(folder), commits)
+    return {"ms": 1000 * mean(seconds[1:])}
 
 
-def _deltalake(commits: Sequence[Commit]) -> Measures:
+def _deltalake(commits: Sequence[Commit], parent: Path) -> Measures:
     properties = WriterProperties(compression="SNAPPY")
-    with scratch() as folder:
-        opened = {topic: DeltaTable.create(folder / topic, SCHEMA) for topic in TOPICS}
+    folder = folder_in(parent)
+    opened = {topic: DeltaTable.create(folder / topic, SCHEMA) for topic in TOPICS}
 
-        def append(tables: Commit) -> None:
-            for topic, table in tables.items():
-                write_deltalake(opened[topic], table, mode="append", writer_properties=properties)
+    def append(tables: Commit) -> None:
+        for topic, table in tables.items():
+            write_deltalake(opened[topic], table, mode="append", writer_properties=properties)
 
-        seconds = [timed(partial(append, tables))[0] for tables in commits]
-        for topic in TOPICS:
-            found = digest(DeltaTable(folder / topic).to_pyarrow_table())
-            check(f"Delta table {topic}", found, digest_all(tables[topic] for tables in commits))
-        return {"ms": 1000 * mean(seconds[1:])}
+    seconds = [timed(partial(append, tables))[0] for tables in commits]
+    for topic in TOPICS:
+        found = digest(DeltaTable(folder / topic).to_pyarrow_table())
+        check(f"Delta table {topic}", found, digest_all(tables[topic] for tables in commits))
+    return {"ms": 1000 * mean(seconds[1:])}

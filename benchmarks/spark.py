@@ -79,7 +79,7 @@ def run_spark_read(run: Run) -> Findings:
             return {"s": seconds}
 
         trials = {name: partial(trial, name, read) for name, read in committed_reads.items()}
-        samples = run.interleave(trials, rounds=6)
+        samples = run.interleave(trials, rounds=18)
     work = "Spark read_committed scan, a tenth aborted"
     comparisons = [
         (work, PRUNED, PARQUET, at_most(1.05, "≤ 1.05 of the time")),

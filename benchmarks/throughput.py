@@ -124,7 +124,7 @@ def run_batches(run: Run) -> Findings:
             PLAIN: partial(stream_locally, partial(without_transactions, items=data), expected),
             PYARROW: lambda: _bare_parquet(pa.concat_tables(data), file_rows[-1], expected),
         },
-        rounds=6,
+        rounds=18,
     )
     work, ours = "Arrow batches of 1 KB records", samples.series(TRANSACTIONS, RATE)
     plain = at_least(0.98, "≥ 0.98 of its throughput")
