@@ -16,7 +16,7 @@ from txstore.protocol.machine import NEVER
 from txstore.protocol.names import check_name, segment
 from txstore.protocol.producers import Writer
 from txstore.protocol.topic import Topic
-from txstore.protocol.transactions import time_of
+from txstore.protocol.transactions import is_complete, time_of
 from txstore.storage.checkpoints import View
 from txstore.storage.envelope import damaged, seal, unseal
 from txstore.storage.log import Log
@@ -193,11 +193,7 @@ def check_markers(
     transaction's records, and hold readers back for ever.
     """
     for writer in unmarked:
-        journal = journals.get(writer.group) or Journal()
-        if (known := journal.ids.get(writer.transactional_id or "")) is None:
-            continue
-        is_complete = known.row.state != "Ongoing" and not known.row.is_prepared
-        if writer.number < known.row.number + is_complete:
+        if is_complete(journals, writer):
             raise damaged(
                 site.locate(log.layout.entry_key(last_number + 1)),
                 f"it is missing, for the log lacks the marker that transaction {writer.number} "

@@ -9,6 +9,7 @@ from txstore.maintenance.reports import Problem
 from txstore.protocol.journal import Journal
 from txstore.protocol.names import segment, topic_folder
 from txstore.protocol.producers import Producers, Writer
+from txstore.protocol.transactions import is_complete
 
 _TRANSACTION = ["transaction_group", "transactional_id", "transaction_number"]
 _TIME = pa.timestamp("us", "UTC")
@@ -88,19 +89,11 @@ def check_markers(
                 if held and not held[0].is_closed(writer):
                     lacking.append((writer, place))
     for place, held in places.items():
-        lacking += [(each, place) for each in (held[1] if held else ()) if _is_over(journals, each)]
+        unmarked = held[1] if held else ()
+        lacking += [(each, place) for each in unmarked if is_complete(journals, each)]
     for writer, place in dict.fromkeys(lacking):
         cause = f"is complete in the state table, but has no marker in {place}"
         yield _problem(writer.transactional_id, writer.number, cause)
-
-
-def _is_over(journals: Mapping[str, Journal], writer: Writer) -> bool:
-    known = journals.get(writer.group, Journal()).ids.get(writer.transactional_id or "")
-    if known is None or known.row.number < writer.number:
-        return False
-    return known.row.number > writer.number or not (
-        known.row.state == "Ongoing" or known.row.is_prepared
-    )
 
 
 def _problem(transactional_id: str | None, number: int, cause: str) -> Problem:

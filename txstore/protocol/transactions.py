@@ -3,6 +3,7 @@
 Each may be decided again after it has taken effect, and then adds nothing.
 """
 
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -16,6 +17,7 @@ from txstore.errors import (
     TransactionAbortedError,
 )
 from txstore.protocol.journal import Batch, Event, IdState, Journal, Row, State, Targets
+from txstore.protocol.producers import Writer
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -167,6 +169,15 @@ def plan_complete(
 def is_overdue(row: Row, now_micros: int) -> bool:
     """Whether a row shows an open transaction that anyone may abort."""
     return row.state == "Ongoing" and now_micros > (row.deadline_micros or 0)
+
+
+def is_complete(journals: Mapping[str, Journal], writer: Writer) -> bool:
+    """Whether its group's state log says that a transaction's markers are all written."""
+    known = journals.get(writer.group, Journal()).ids.get(writer.transactional_id or "")
+    if known is None or known.row.number < writer.number:
+        return False
+    is_unfinished = known.row.state == "Ongoing" or known.row.is_prepared
+    return known.row.number > writer.number or not is_unfinished
 
 
 def commit_stamp(journal: Journal, ticket: Ticket) -> int | None:
