@@ -57,8 +57,7 @@ def destination_of(
     state = connect(site).logs.topic(options.topic).refresh().head
     settings = settings_of(state, options.topic)
     check_destination(settings, options.partition)
-    if not check_schema(schema, settings):
-        raise SchemaError(f'the DataFrame has no column of topic "{settings.name}". Add one.')
+    check_schema(schema, settings)
     turn = int(site.runtime.jitter() * settings.partitions)
     return Destination(site, settings, options.partition, state.horizon_micros, turn)
 

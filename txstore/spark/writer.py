@@ -35,8 +35,6 @@ def stage(frame: object, destination: Destination) -> list[DataFile]:
         )
     settings = destination.settings
     positions = check_schema(frame.schema, settings)
-    if not positions:
-        raise SchemaError(f'the DataFrame has no column of topic "{settings.name}". Add one.')
     # mapInArrow looks columns up by name, which fails on a dot or a backtick.
     numbered = frame.toDF(*(f"c{at}" for at in range(len(frame.columns))))
     if len(positions) < len(frame.columns):
@@ -70,6 +68,8 @@ def check_schema(schema: T.StructType, settings: Settings) -> dict[str, int]:
     # A row of zeros survives every cast that is allowed at all.
     zeros = [pa.array([_zero(field.type)], field.type) for field in given]
     conform(pa.Table.from_arrays(zeros, names=given.names), settings.columns)
+    if not positions:
+        raise SchemaError(f'the DataFrame has no column of topic "{settings.name}". Add one.')
     return positions
 
 
