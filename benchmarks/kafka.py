@@ -61,7 +61,7 @@ def run_kafka(run: Run) -> Findings:
                 SENDS: partial(stream_locally, sends, expected),
                 KAFKA: partial(_stream_to_kafka, address, encoded, expected),
             },
-            rounds=3,
+            rounds=6,
         )
     kafka = samples.series(KAFKA, RATE)
     return Findings(

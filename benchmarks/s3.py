@@ -1,5 +1,6 @@
 """MinIO behind a proxy process that adds 25 ms to every request."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -16,6 +17,7 @@ from benchmarks.small_commits import TOPICS, Commit, check_topics, commit, commi
 from tests.support.proxy import proxy_process
 from tests.support.s3 import BUCKET, S3Server, minio_server
 from txstore import Store
+from txstore.client.session import BUSY_SECONDS
 
 DELAY_SECONDS = 0.025
 DOLLARS_PER_MILLION = {"PUT": 5.0, "POST": 5.0, "LIST": 5.0, "GET": 0.4, "HEAD": 0.4, "DELETE": 0.0}
@@ -43,15 +45,21 @@ def _slow_bucket() -> Iterator[_Bucket]:
 
 
 def run_s3_commit(run: Run) -> Findings:
-    count = run.size(16, 2)
-    shapes = {"one topic": TOPICS[:1], "two topics": TOPICS}
+    count, paused_count = run.size((16, 5), (2, 1))
+    shapes = {
+        "one topic": (TOPICS[:1], count, 0.0),
+        "two topics": (TOPICS, count, 0.0),
+        "one topic, after a pause": (TOPICS[:1], paused_count, BUSY_SECONDS),
+    }
     with _slow_bucket() as slow, proxy_process(slow.server.endpoint) as undelayed:
         buckets = {"": slow, ", no delay": _Bucket(slow.server, undelayed)}
 
-        def trials(count: int) -> dict[str, Callable[[], Measures]]:
+        def trials(most: int) -> dict[str, Callable[[], Measures]]:
             return {_ROUND_TRIP: partial(_round_trip, slow)} | {
-                name + suffix: partial(_commit_series, bucket, commits_to(topics, 1 + count))
-                for name, topics in shapes.items()
+                name + suffix: partial(
+                    _commit_series, bucket, commits_to(topics, 1 + min(commits, most)), pause
+                )
+                for name, (topics, commits, pause) in shapes.items()
                 for suffix, bucket in buckets.items()
             }
 
@@ -72,7 +80,9 @@ def run_s3_commit(run: Run) -> Findings:
         rows,
         figures,
         f"{_SETTING} Latency is the median of {count} commits of 100 records to each topic, from "
-        "the first write until the markers are written. The ratio to one small GET counts "
+        f"the first write until `commit` returns, or of {paused_count} that each follow a pause of "
+        f"{BUSY_SECONDS:g} s. "
+        "The ratio to one small GET counts "
         "computing and uploading as round trips too. The latency that the delay adds, against a "
         "proxy with none, estimates the requests made one after another. Requests include "
         "checkpoints, and cost $5 a million for PUT and LIST and $0.40 for GET and HEAD, as S3 "
@@ -81,7 +91,7 @@ def run_s3_commit(run: Run) -> Findings:
 
 
 def run_s3_producers(run: Run) -> Findings:
-    count, seconds = run.size(16, 4), run.size(4.0, 0.5)
+    count, seconds = run.size(16, 4), run.size(10.0, 0.5)
     crowds = {
         "1 producer": Crowd(1),
         f"{count} producers, 1 group, 1 topic": Crowd(count),
@@ -130,14 +140,17 @@ def run_s3_batches(run: Run) -> Findings:
     )
 
 
-def _commit_series(bucket: _Bucket, commits: Sequence[Commit]) -> Measures:
+def _commit_series(bucket: _Bucket, commits: Sequence[Commit], pause_seconds: float) -> Measures:
     store, direct = bucket.new_store()
     create_topics(direct, commits)
     with store.producer("bench") as producer:
         # The first commit also opens the topics' logs.
         commit(producer, commits[0])
         bucket.proxy.reset()
-        seconds = [timed(partial(commit, producer, tables))[0] for tables in commits[1:]]
+        seconds = []
+        for tables in commits[1:]:
+            time.sleep(pause_seconds)
+            seconds.append(timed(partial(commit, producer, tables))[0])
         counts: Counter[str] = bucket.proxy.counts
     check_topics(direct, commits)
     dollars = sum(DOLLARS_PER_MILLION[method] * count for method, count in counts.items())

@@ -18,6 +18,7 @@ from txstore import Store
 
 PARTITION_BY, UNSORTED = "`write.partitionBy(…).parquet`", "`partitionBy` with 8 open writers"
 DELTA, PARQUET = "delta-spark", "plain Parquet of the committed rows"
+UNSORTED_DELTA = "delta-spark with 8 open writers"
 PRUNED, JOINED = "txstore", "txstore, `prune=False`"
 COMMITTED, UNCOMMITTED = "read_committed", "read_uncommitted"
 
@@ -37,17 +38,19 @@ def run_spark_write(run: Run) -> Findings:
                 PARTITION_BY: partial(_write_table, source, expected, "parquet", 0),
                 UNSORTED: partial(_write_table, source, expected, "parquet", PARTITIONS),
                 DELTA: partial(_write_table, source, expected, "delta", 0),
+                UNSORTED_DELTA: partial(_write_table, source, expected, "delta", PARTITIONS),
             },
             rounds=3,
         )
     work = f"Spark writing {count:,} rows to {PARTITIONS} keyed partitions"
     ours, parquet = samples.series("txstore", "s"), at_most(0.9, "≤ 0.9 of the time")
-    targets = {PARTITION_BY: parquet, UNSORTED: parquet, DELTA: at_most(0.7, "≤ 0.7")}
+    delta = at_most(0.7, "≤ 0.7")
+    targets = {PARTITION_BY: parquet, UNSORTED: parquet, DELTA: delta, UNSORTED_DELTA: delta}
     return Findings(
         [Row(work, ours, samples.series(name, "s"), "no", goal) for name, goal in targets.items()],
         [samples.figure(name, "files") for name in samples.rounds],
         f"{ROWS_ARE} The source is cached, and each write is to a new table. The peers partition "
-        "by Spark's own hash of the key, without a shuffle. `partitionBy` is timed as it comes, "
+        "by Spark's own hash of the key, without a shuffle. Each is timed as it comes, "
         f"when it sorts each task's rows, and with `{_OPEN_WRITERS}` raised, when it does not.",
     )
 
