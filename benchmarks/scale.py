@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -53,15 +53,15 @@ def at_both_sizes(
         return run.interleave({f"{rows:,} rows": partial(trial, rows) for rows in folders}, rounds)
 
 
-def compare(work: str, samples: Samples, peaks: Mapping[str, Target | None]) -> list[Row]:
+def compare(work: str, samples: Samples, peaks: Sequence[str]) -> list[Row]:
     """Return a row for the time, and one for the peak memory of each kind of process."""
 
-    def row(label: str, measure: str, unit: str, target: Target | None) -> Row:
+    def row(label: str, measure: str, unit: str, target: Target) -> Row:
         large, usual = (Series(name, unit, samples.of(name, measure)) for name in samples.rounds)
         syncs = "yes" if "transaction" in work else "only reads"
         return Row(f"Ten times the rows, {work}: {label}", large, usual, syncs, target)
 
-    memory = [row(f"{name} memory", name, "MB", target) for name, target in peaks.items()]
+    memory = [row(f"{name} memory", name, "MB", MEMORY) for name in peaks]
     return [row("time", "s", "s", TIME), *memory]
 
 
@@ -82,8 +82,8 @@ def run_scale_arrow(run: Run) -> Findings:
         scans = at_both_sizes(run, _scan, folders, 3)
     return Findings(
         [
-            *compare("one Arrow transaction", writes, {"peak": MEMORY}),
-            *compare("one Arrow `scan`", scans, {"peak": MEMORY}),
+            *compare("one Arrow transaction", writes, ["peak"]),
+            *compare("one Arrow `scan`", scans, ["peak"]),
         ],
         [],
         f"{usual:,} and {10 * usual:,} records of 1 KB, written in batches of 1 MB that are each "

@@ -17,7 +17,6 @@ from benchmarks.harness import Measures, Run, check, scratch, timed
 from benchmarks.records import Digest
 from benchmarks.results import Findings
 from benchmarks.scale import (
-    MEMORY,
     PROCESSES_ARE,
     at_both_sizes,
     compare,
@@ -38,16 +37,16 @@ def run_scale_spark(run: Run) -> Findings:
         folders = folders_for(folder, usual)
         writes = at_both_sizes(run, _write, folders, 2)
         scans = at_both_sizes(run, _scan, folders, 2)
-    peaks = {DRIVER: MEMORY, WORKER: MEMORY, JVM: None}
+    peaks = [DRIVER, WORKER, JVM]
     # Spark's own Parquet scan has no use for a Python worker.
-    used = {name: goal for name, goal in peaks.items() if all(_seen(scans.rounds, name))}
+    used = [name for name in peaks if all(_seen(scans.rounds, name))]
     return Findings(
         [*compare("one Spark transaction", writes, peaks), *compare("one Spark scan", scans, used)],
         [],
         f"{ROWS_ARE} {usual:,} and {10 * usual:,} rows are computed as they are written to "
         f"{spark_rows.PARTITIONS} keyed partitions, and `store.read` scans them into a checksum. "
         f"{PROCESSES_ARE} A worker's is that of the largest. The JVM is driver and executor at "
-        "once, and its collector decides how much of a 4 GB heap to use, so it has no target.",
+        "once, and its collector decides how much of a 4 GB heap to use.",
     )
 
 
