@@ -24,7 +24,10 @@ def call(*command, **options):
 
 
 def pip(*arguments):
-    return call(sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments)
+    # Spark's tests put the repository on the path, where pip would find txstore installed already.
+    variables = os.environ | {"PYTHONPATH": ""}
+    command = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+    return call(*command, *arguments, env=variables)
 
 
 class Environment:
