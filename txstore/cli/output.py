@@ -13,7 +13,6 @@ from typing import Any
 
 import pyarrow as pa
 import typer
-from rich.cells import cell_len
 
 from txstore.cli.exits import BROKEN_PIPE
 from txstore.errors import SchemaError
@@ -175,15 +174,23 @@ def _write_json(rows: Iterable[Mapping[str, Any]], binary: Binary) -> None:
 
 
 def _write_table(fields: Sequence[pa.Field], rows: list[dict[str, Any]], binary: Binary) -> None:
-    # A terminal wraps a long line, whereas fitting it would cut values short. Rich's own tables
-    # also take many times as long.
-    columns = []
-    for field in fields:
-        texts = [*map(printable, [field.name, *(cell(row[field.name], binary) for row in rows)])]
-        widths = [len(text) if text.isascii() else cell_len(text) for text in texts]
-        most, pad = max(widths), str.rjust if _is_number(field.type) else str.ljust
-        columns.append([pad(t, len(t) + most - w) for t, w in zip(texts, widths, strict=True)])
-    _write("".join(f"{'  '.join(line).rstrip(' ')}\n" for line in zip(*columns, strict=True)))
+    # Imported only now, since a script that asks for JSON never needs them.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [
+        Column(Text(printable(each.name)), justify="right" if _is_number(each.type) else "left")
+        for each in fields
+    ]
+    table = Table(*columns, box=None, pad_edge=False, header_style=None)
+    for row in rows:
+        table.add_row(*(Text(printable(cell(row[each.name], binary))) for each in fields))
+    # A terminal wraps a long line, whereas fitting it would cut values short.
+    console = Console(width=sys.maxsize)
+    with console.capture() as captured:
+        console.print(table)
+    _write("".join(f"{line.rstrip(' ')}\n" for line in captured.get().splitlines()))
 
 
 def _holds_anything(rows: list[dict[str, Any]], name: str) -> bool:
