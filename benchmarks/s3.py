@@ -81,8 +81,7 @@ def run_s3_commit(run: Run) -> Findings:
         figures,
         f"{_SETTING} Latency is the median of {count} commits of 100 records to each topic, from "
         f"the first write until `commit` returns, or of {paused_count} that each follow a pause of "
-        f"{BUSY_SECONDS:g} s. "
-        "The ratio to one small GET counts "
+        f"{BUSY_SECONDS:g} s. The ratio to one small GET counts "
         "computing and uploading as round trips too. The latency that the delay adds, against a "
         "proxy with none, estimates the requests made one after another. Requests include "
         "checkpoints, and cost $5 a million for PUT and LIST and $0.40 for GET and HEAD, as S3 "

@@ -68,12 +68,8 @@ def consume(
     wanted = list(dict.fromkeys(map(Names(declared).resolve, columns))) if columns else None
     left = math.inf if limit is None else limit
     # Such a read would otherwise pass for the whole topic. A read-only store warns by itself.
-    may_stop_short = (isolation, order, limit, read_only) == (
-        "read_committed",
-        "offset",
-        None,
-        False,
-    )
+    stops_at_open = isolation == "read_committed" and order == "offset"
+    may_stop_short = stops_at_open and limit is None and not read_only
     if is_scan:
         bound = dict.fromkeys(chosen or (), where) if isinstance(where, int) else where
         reader = store.scan(

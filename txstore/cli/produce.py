@@ -99,7 +99,8 @@ def produce(
             notice(f'Created topic "{topic}": {columns}')
         else:
             store = open_store(url, options)
-            check_topic(store._client, topic, given, key or [], partitions or 1)
+            if given or key or partitions:
+                check_topic(store._client, topic, given, key or [], partitions or 1)
         tables = _followed(source, store.schema(topic), report)
         with store.producer(id_) as producer, producer.transaction(once=once, tags=labels) as txn:
             txn.write(topic, tables, partition=partition)
