@@ -13,12 +13,14 @@ import pytest
 
 import txstore
 from spark_jobs import transfer
+from tests.client.helpers import failing, watched
 from tests.jobs.killing import launcher, store_arguments
 from tests.support.tools import ROOT
 
 SCHEMA = pa.schema(
     {"id": pa.int64(), "source": pa.string(), "target": pa.string(), "cents": "int64"}
 )
+OUTPUTS = transfer.Outputs(*transfer.Outputs._fields)
 
 
 def make_transfers(store, chance, first, count):
@@ -38,9 +40,16 @@ def entries(reader, topic):
     return sorted(tuple(each.values()) for each in reader.read_arrow(topic).to_pylist())
 
 
-def check_settled(store, records):
-    assert entries(store, "debits") == [(id_, source, -cents) for id_, source, _, cents in records]
-    assert entries(store, "credits") == [(id_, target, cents) for id_, _, target, cents in records]
+def check_settled(reader, records):
+    assert entries(reader, "debits") == [(id_, source, -cents) for id_, source, _, cents in records]
+    assert entries(reader, "credits") == [(id_, target, cents) for id_, _, target, cents in records]
+
+
+def check_settled_despite(store, killed, records):
+    """A killed copy may have left a transaction open, which only a snapshot reads past."""
+    check_settled(store.snapshot(), records)
+    store.fence(killed)
+    check_settled(store, records)
 
 
 @contextmanager
@@ -83,7 +92,7 @@ def bank(racing_location):
         racing_location.url, create=True, storage_options=racing_location.storage_options
     )
     store.create_topic("transfers", SCHEMA, partitions=2, key="id")
-    transfer.create_outputs(store, "transfers", transfer.Outputs(*transfer.Outputs._fields))
+    transfer.create_outputs(store, "transfers", OUTPUTS)
     return store
 
 
@@ -110,7 +119,7 @@ def test_plain_loop_survives_kills_and_a_rival(bank, racing_location, tmp_path):
         records += make_transfers(bank, chance, len(records), 10)
         assert copies["one"].process.wait(60) == 3, copies["one"].output
         assert transfer.main(common) == 0
-    check_settled(bank, records)
+    check_settled_despite(bank, "two", records)
 
 
 @pytest.mark.jars
@@ -127,7 +136,30 @@ def test_spark_job_survives_kills_and_a_rival(bank, racing_location, spark, tmp_
             time.sleep(chance.uniform(0, 0.03))
             job.kill()
         assert transfer.main([*common, "--id", "two"]) == 0
-    check_settled(bank, records)
+    check_settled_despite(bank, "one", records)
+
+
+@pytest.mark.parametrize("has_sent_offsets", [False, True])
+def test_job_settles_everything_after_a_rival_died_in_mid_commit(store, has_sent_offsets):
+    store.create_topic("transfers", SCHEMA)
+    records = make_transfers(store, random.Random(6), 0, 10)
+    assert transfer.main(["--store", store.url]) == 0
+    records += make_transfers(store, random.Random(7), 10, 90)
+    rival, folder = watched(store)
+    consumer = rival.consumer("transfers", "transfer")
+    # The job must wait out pending offsets, but not records alone.
+    dead = rival.producer("dead", transaction_timeout=1 if has_sent_offsets else 3600)
+    transaction = dead.transaction(consumer)
+    transfer.settle_table(OUTPUTS, transaction, consumer.poll(max_records=50))
+    transaction.flush()
+    if has_sent_offsets:
+        folder.before = failing("PrepareCommit", "_delta_log")
+        with pytest.raises(txstore.CommitUnknownError):
+            transaction.commit()
+
+    assert transfer.main(["--store", store.url]) == 0
+    check_settled(store, records if has_sent_offsets else records[:10])
+    check_settled_despite(store, "dead", records)
 
 
 @pytest.mark.parametrize("engine", ["arrow", pytest.param("spark", marks=pytest.mark.spark)])
