@@ -117,3 +117,19 @@ def test_program_that_just_exits_still_finishes_its_commits(store):
 
     assert states(store, "job").count("CompleteCommit") == 3
     assert ids(store.read_arrow("copies")) == [0, 1, 2]
+
+
+def test_program_that_just_exits_is_told_of_a_commit_that_failed(store):
+    program = """if True:
+        import sys, txstore
+        store = txstore.Store(sys.argv[1])
+        transaction = store.producer("job").transaction()
+        transaction.send("events", {"id": 1})
+        store.fence("job")
+        transaction.commit_async()
+    """
+    command = [sys.executable, "-c", program, store.url]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+    assert 'of producer "job" failed in the background: ' in said
+    assert "Stop this instance" in said

@@ -125,7 +125,7 @@ class Transaction(Owned):
                     self._close()
             # At most one commit is under way, which bounds memory.
             self._wait_for_previous()
-            self._future = CommitFuture(self._commit)
+            self._future = CommitFuture(self._commit_in_background)
         self._future.start(self._session.client.runtime)
         return self._future
 
@@ -216,6 +216,14 @@ class Transaction(Owned):
                 receipt = Receipt(receipt.transactional_id, already_committed=True)
             self.receipt, self._phase = receipt, "committed"
         return self.receipt
+
+    def _commit_in_background(self) -> Receipt:
+        try:
+            return self._commit()
+        except Exception as error:
+            # The program may end without a look at the future, or another use of the producer.
+            _logger.warning("%s failed in the background: %s", self._name(), error)
+            raise
 
     def _publish(self, *, is_last: bool) -> None:
         self._follow_previous()
