@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from txstore.errors import StorageError
+from txstore import NotFoundError, StorageError, Store
 from txstore.storage import local
 from txstore.storage.backend import TransientStorageError
 from txstore.storage.local import LocalBackend, temporary_file_micros
@@ -175,3 +175,11 @@ def test_a_file_in_the_stores_place_is_an_error(tmp_path):
     with pytest.raises(StorageError, match="Could not write"):
         backend.put_if_absent("key", b"")
     assert (tmp_path / "file").read_text() == "mine"
+
+
+@pytest.mark.parametrize("create", [False, True])
+@pytest.mark.parametrize("below", ["", "/store"])
+def test_opening_a_path_through_a_file_is_a_wrong_name_and_no_outage(tmp_path, below, create):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotFoundError, match="needs a folder"):
+        Store(f"{tmp_path}/file{below}", create=create)

@@ -10,8 +10,9 @@ import pytest
 from tests.support import faults
 from tests.support.proxy import Proxy
 from tests.support.s3 import BUCKET, KEY, SECRET
+from txstore import NotFoundError, Store
 from txstore.errors import InvalidStateError, StorageError
-from txstore.storage.backend import TransientStorageError
+from txstore.storage.backend import NoSuchPlaceError, TransientStorageError
 from txstore.storage.urls import open_backend
 
 LARGE = random.Random(0).randbytes(9 * 1024 * 1024)
@@ -146,11 +147,14 @@ def test_a_file_deleted_under_the_parquet_reader_is_a_storage_error(backend):
 
 @pytest.mark.parametrize("server", ["moto", pytest.param("minio", marks=pytest.mark.minio)])
 def test_a_missing_bucket_is_not_an_empty_store(request, server):
-    backend = open_backend("s3://absent/store", request.getfixturevalue(server).storage_options)
+    options = request.getfixturevalue(server).storage_options
+    backend = open_backend("s3://absent/store", options)
     for call in CALLS.values():
-        with pytest.raises(StorageError, match="NoSuchBucket") as caught:
+        with pytest.raises(NoSuchPlaceError, match="NoSuchBucket"):
             call(backend)
-        assert caught.type is StorageError
+    for create in (False, True):
+        with pytest.raises(NotFoundError, match="does not create buckets"):
+            Store(backend.url, create=create, storage_options=options)
 
 
 def test_wrong_credentials_are_reported_without_being_shown(minio):

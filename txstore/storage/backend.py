@@ -13,6 +13,10 @@ class TransientStorageError(StorageError):
     """A request failed in a way that may pass. It may have taken effect, or may yet."""
 
 
+class NoSuchPlaceError(StorageError):
+    """The bucket does not exist, or the folder's path leads through a file."""
+
+
 class Stored(NamedTuple):
     """One object in a listing."""
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from txstore.errors import StorageError
-from txstore.storage.backend import Stored, TransientStorageError
+from txstore.storage.backend import NoSuchPlaceError, Stored, TransientStorageError
 from txstore.storage.keys import checked_key, folder_prefix
 from txstore.storage.streams import output_stream
 from txstore.storage.turns import Turns
@@ -21,7 +21,13 @@ from txstore.storage.turns import Turns
 _TEMPORARY_NAME = re.compile(r"\.([0-9]{16})-[0-9a-f]+\.tmp")
 _WRITE_BYTES = 2**16
 """For a larger write Linux seeks large free blocks of memory, which can cost several times more."""
-_PASSING_ERRORS = frozenset({errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT})
+_KINDS: dict[int, type[StorageError]] = {
+    errno.EAGAIN: TransientStorageError,
+    errno.EBUSY: TransientStorageError,
+    errno.ESTALE: TransientStorageError,
+    errno.ETIMEDOUT: TransientStorageError,
+    errno.ENOTDIR: NoSuchPlaceError,
+}
 _ADVICE = {
     errno.ENOSPC: "Free some space, then try again.",
     errno.EDQUOT: "Free some space or raise the quota, then try again.",
@@ -297,7 +303,7 @@ def _sync_folder(path: str) -> None:
 
 
 def _failure(action: str, path: str, error: OSError) -> StorageError:
-    kind = TransientStorageError if error.errno in _PASSING_ERRORS else StorageError
+    kind = _KINDS.get(error.errno or 0, StorageError)
     cause = os.strerror(error.errno) if error.errno else error
     advice = _ADVICE.get(error.errno or 0, "Check the disk and the path, then try again.")
     return kind(f"Could not {action} {path}: {cause}. {advice}")

@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 from fsspec.utils import tokenize
 
 from txstore.errors import InvalidStateError, StorageError
-from txstore.storage.backend import TransientStorageError
+from txstore.storage.backend import NoSuchPlaceError, TransientStorageError
 
 _CONFIG = {
     "connect_timeout": 5,
@@ -150,7 +150,7 @@ def _refused(operation: str, url: str, response: Mapping[str, Any]) -> StorageEr
     if passing and status not in _LASTING_STATUSES:
         return TransientStorageError(f"{message} Try again.")
     advice = _ADVICE.get(status, "Check storage_options and the bucket's settings.")
-    return StorageError(f"{message} {advice}")
+    return (NoSuchPlaceError if code == "NoSuchBucket" else StorageError)(f"{message} {advice}")
 
 
 def _unanswered(operation: str, url: str, error: Exception) -> StorageError:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from txstore.errors import InvalidStateError, NotFoundError, StorageError
 from txstore.protocol.names import file_name
-from txstore.storage.backend import Backend, Stored, TransientStorageError
+from txstore.storage.backend import Backend, NoSuchPlaceError, Stored, TransientStorageError
 from txstore.storage.envelope import Features, damaged, seal, unseal
 from txstore.storage.runtime import Runtime
 
@@ -138,7 +138,11 @@ class _Marker(msgspec.Struct):
 
 def open_site(site: Site, *, create: bool) -> Site:
     """Return the site with its store's identity, creating the store if asked to."""
-    data = site.get(MARKER_KEY)
+    try:
+        data = site.get(MARKER_KEY)
+    except NoSuchPlaceError as error:
+        # Later on it would be an outage, but here it is a wrong name, which no retry mends.
+        raise NotFoundError(str(error)) from error
     # A new identity would disown every file. It is asked for again, as it may have just been made.
     if data is None and _has_logs(site) and (data := site.get(MARKER_KEY)) is None:
         raise damaged(site.locate(MARKER_KEY), "it is missing, though the store has logs")
