@@ -30,6 +30,15 @@ class Source:
         # The records' timestamps are years old, which Kafka's default retention would not bear.
         topic = NewTopic(self.name, 2, config={"retention.ms": "-1"})
         self.admin.create_topics([topic])[self.name].result()
+        self.wait_for_partitions(2)
+
+    def wait_for_partitions(self, count):
+        """The broker learns of a change to a topic only after it has been acknowledged."""
+        while True:
+            topic = self.admin.list_topics().topics.get(self.name)
+            if (len(topic.partitions) if topic else 0) == count:
+                return
+            time.sleep(0.02)
 
     def send(self, count, partitions=(0, 1), outcome="commit"):
         producer = confluent_kafka.Producer(
@@ -113,6 +122,7 @@ def test_mirror_survives_kills_and_copies_only_what_is_committed(store, kafka, s
 
     undecided.abort_transaction()
     source.admin.create_partitions([NewPartitions(source.name, 3)])[source.name].result()
+    source.wait_for_partitions(3)
     source.send(3, partitions=[2])
     source.wait_until_stable()
     assert from_kafka.main(arguments) == 0
@@ -136,6 +146,7 @@ def test_records_that_kafka_has_lost_are_noticed(store, kafka, spark, capsys):
     assert copied(store) == source.sent[3:]
 
     source.admin.delete_topics([source.name])[source.name].result()
+    source.wait_for_partitions(0)
     assert from_kafka.main(arguments) == 1
     assert "Kafka has no topic" in capsys.readouterr().err
     source.create()

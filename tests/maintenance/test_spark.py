@@ -36,7 +36,7 @@ def test_executors_give_the_same_results_and_the_driver_writes_no_record(
                 commit(producer, 1, 2, 3, 10 + turn, value=str(turn))
             flushed(producer, 1, 2).abort()
             delete(producer, 3)
-        flushed(store.producer("open"), 2)
+        flushed(store.producer("open", transaction_timeout=3600), 2)
     expected = stores[1].compact("events").drop_columns(["bytes_before", "bytes_after"])
     monkeypatch.setattr(steps, "rewrite", None)
 
@@ -87,7 +87,7 @@ def test_records_aborted_after_their_merge_are_removed_by_an_anti_join(spark, st
     store.create_topic("events", SCHEMA)
     other = store.producer("other")
     commit(other, 1)
-    txn = flushed(store.producer("loser"), 2)
+    txn = flushed(store.producer("loser", transaction_timeout=3600), 2)
     commit(other, 3)
     store.compact("events")
     txn.abort()

@@ -18,7 +18,7 @@ def store(store):
 
 @pytest.mark.parametrize("order", ["offset", "commit"])
 def test_polled_dataframes_hold_what_arrow_polls_hold_whenever_they_run(store, spark, order):
-    slow = flushed(store.producer("slow"), 1, 2)
+    slow = flushed(store.producer("slow", transaction_timeout=3600), 1, 2)
     flushed(store.producer("doomed"), -1).abort()
     commit(store.producer("fast"), 3, 4)
     slow.commit()

@@ -26,7 +26,8 @@ def commit(store, topic, *numbers, partition=0):
 
 
 def flushed(store, name, topic, *numbers, partition=0):
-    txn = store.producer(name).transaction()
+    # It may have to stay open while a JVM starts on a slow machine.
+    txn = store.producer(name, transaction_timeout=3600).transaction()
     txn.write(topic, rows(*numbers), partition=partition)
     txn.flush()
     return txn

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
@@ -121,16 +122,20 @@ def test_a_disk_that_fills_up(tmp_path, monkeypatch):
 
 def test_a_folder_that_goes_away(tmp_path, monkeypatch):
     outage, here, away = Outage(), tmp_path / "store", tmp_path / "away"
+    # A failed commit's data files may still be on their way when the folder is put back.
+    lock = threading.Lock()
 
     def unmount(*_):
-        if outage.meets(is_write=True):
-            with suppress(FileNotFoundError):
+        with lock, suppress(FileNotFoundError):
+            if outage.meets(is_write=True):
                 here.rename(away)
 
     def mount():
-        if outage.is_on:
-            assert not here.exists()
-            away.rename(here)
+        with lock:
+            if outage.is_on:
+                assert not here.exists()
+                away.rename(here)
+            outage.end()
 
     monkeypatch.setattr(local, "os", Disk(unmount))
     fail_each_write(outage, "is gone. Put it back", here, is_readable=False, end=mount)
