@@ -3,12 +3,14 @@
 import errno
 import fcntl
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
 import txstore
-from tests.client.helpers import EVENTS, commit, ids
+from tests.client.helpers import EVENTS, commit, flushed, ids, watched
 from txstore.storage import turns
 
 
@@ -25,16 +27,63 @@ def test_second_writer_waits_for_the_first(tmp_path, monkeypatch):
     monkeypatch.setattr(turns, "LONGEST_WAIT_SECONDS", 60)
 
     def second():
-        with turns.Turns().at(str(tmp_path)):
+        with turns.turn_at(str(tmp_path)):
             return is_free(tmp_path)
 
     with ThreadPoolExecutor(1) as pool:
-        with turns.Turns().at(str(tmp_path)):
+        with turns.turn_at(str(tmp_path)):
             waiting = pool.submit(second)
             with pytest.raises(TimeoutError):
                 waiting.result(0.05)
         assert waiting.result() is False
     assert is_free(tmp_path)
+
+
+def test_giving_up_leaves_one_request_queued_which_then_lets_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "STALLED_SECONDS", 0.01)
+    before = set(threading.enumerate())
+    with turns.turn_at(str(tmp_path)):
+        for _ in range(5):
+            with turns.turn_at(str(tmp_path)):
+                pass
+        (queued,) = set(threading.enumerate()) - before
+    queued.join()
+
+    assert is_free(tmp_path)
+    with turns.turn_at(str(tmp_path)):
+        assert not is_free(tmp_path)
+
+
+def test_rivals_do_not_wait_while_a_journal_file_is_written(store):
+    store.create_topic("events", EVENTS)
+    busy, folder = watched(store)
+    first, second = busy.producer("a"), busy.producer("b")
+    store.producer("rival").close()
+    flushed(first, 0)
+    journal, were_free = "transactions/default", {}
+
+    def note(key, _):
+        if key.startswith(journal):
+            were_free[key.rpartition(".")[2]] = is_free(f"{store.url}/{journal}/_delta_log")
+
+    folder.before = note
+    flushed(second, 1)
+    assert were_free == {"parquet": True, "json": False}
+
+
+def test_overtaken_commit_is_stamped_so_as_not_to_pass_those_behind_it(store):
+    for topic in ("events", "others"):
+        store.create_topic(topic, EVENTS)
+    slow, folder = watched(store)
+    ahead = []
+
+    def overtake(key, data):
+        if b'"append"' in data and key.endswith(".json"):
+            ahead.append(commit(store.producer("rival"), 1, topic="others"))
+
+    folder.before = overtake
+    receipt = commit(slow.producer("slow"), 2)
+    assert receipt.committed_at - ahead[0].committed_at == timedelta(microseconds=1)
 
 
 def take_turns(store):
@@ -48,7 +97,7 @@ def take_turns(store):
 def test_writer_that_is_paused_in_its_turn_holds_nobody_up(store, monkeypatch):
     monkeypatch.setattr(turns, "LONGEST_WAIT_SECONDS", 3600)
     store.producer("paused").close()
-    with turns.Turns().at(f"{store.url}/transactions/default/_delta_log"):
+    with turns.turn_at(f"{store.url}/transactions/default/_delta_log"):
         take_turns(store)
 
 

@@ -106,12 +106,17 @@ class Coordinator:
     ) -> None:
         """List partitions and consumer groups under a transaction."""
         deferred, now = self._deferred.pop(ticket.transactional_id, None), self._now()
+        command = Command(
+            self,
+            lambda view: transactions.plan_register(
+                view.head, ticket, targets, tags, now, timeout_micros
+            ),
+        )
         try:
-            self._run(
-                lambda journal: transactions.plan_register(
-                    journal, ticket, targets, tags, now, timeout_micros
-                )
-            )
+            if self.log.is_shared:
+                # Rivals do not change these rows, so they need not wait while the file is written.
+                command.rehearse()
+            command.run()
         except TxStoreError:
             if deferred:
                 self._deferred[ticket.transactional_id] = deferred
@@ -122,8 +127,9 @@ class Coordinator:
 
         def plan(view: View[Journal]) -> list[Row]:
             nonlocal commit
-            # Just above the last stamp, this one would change again with each commit that won.
-            if view.head.last_stamp_micros >= commit.at_micros:
+            # Where writers race, a stamp just above the last would change with each that won. Where
+            # they queue, a new one would pass those of all behind, whose files are written by now.
+            if self.site.backend.remote and view.head.last_stamp_micros >= commit.at_micros:
                 commit = replace(commit, at_micros=self._now())
             is_repeat = self.is_repeat(view, ticket.transactional_id, commit)
             return transactions.plan_commit(view.head, ticket, commit, is_repeat=is_repeat)

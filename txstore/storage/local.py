@@ -16,7 +16,7 @@ from txstore.errors import StorageError
 from txstore.storage.backend import NoSuchPlaceError, Stored, TransientStorageError
 from txstore.storage.keys import checked_key, folder_prefix
 from txstore.storage.streams import output_stream
-from txstore.storage.turns import Turns
+from txstore.storage.turns import turn_at
 
 _TEMPORARY_NAME = re.compile(r"\.([0-9]{16})-[0-9a-f]+\.tmp")
 _WRITE_BYTES = 2**16
@@ -70,7 +70,6 @@ class LocalBackend:
         self._prefix = os.path.join(self.url, "")
         self._root_seen = False
         self._durable_folders: set[str] = set()
-        self._turns = Turns()
 
     def __repr__(self) -> str:
         return f"LocalBackend({self.url!r})"
@@ -119,7 +118,7 @@ class LocalBackend:
             raise _failure("sync", path, error) from error
 
     def turn(self, folder: str) -> AbstractContextManager[None]:
-        return self._turns.at(self._folder_path(folder))
+        return turn_at(self._folder_path(folder))
 
     def first_of(self, keys: Sequence[str]) -> str | None:
         for key in keys:

@@ -50,7 +50,8 @@ class Log(Generic[H, A]):
         self._entry_type: Any = Entry[machine.action_type]  # type: ignore[name-defined]
         self._trusted: View[H] | None = None
         self._trusted_at = -math.inf
-        self._is_shared = False
+        self.is_shared = False
+        """Whether this client's last write found that others are writing too."""
 
     def known(self, max_age_seconds: float = math.inf) -> View[H]:
         """Return a state that was true once, with no request unless it is too old."""
@@ -96,11 +97,11 @@ class Log(Generic[H, A]):
         known = self._trusted
         view, is_fresh = known or self._load(), known is None
         walk, is_current = _Walk(view, view.number), is_fresh
-        if self._is_shared and not is_fresh:
+        if self.is_shared and not is_fresh:
             # Alone, a writer saves a request by assuming that nothing has changed.
             contest.take_turn()
             walk, is_current = self._follow(walk), True
-        self._is_shared = walk.view.number > view.number
+        self.is_shared = walk.view.number > view.number
         tried: Sequence[A] = ()
         while True:
             if walk.problem:
@@ -122,7 +123,7 @@ class Log(Generic[H, A]):
                 walk, has_won = self._put(walk, actions, is_new=actions is not tried)
                 tried = actions
                 if not has_won:
-                    self._is_shared = True
+                    self.is_shared = True
                     if is_current:
                         contest.back_off()
                     contest.take_turn()

@@ -6,48 +6,63 @@ Nothing rests on the lock, so a writer goes ahead without it rather than wait fo
 
 import fcntl
 import os
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+from txstore.storage.runtime import settle
 
 LONGEST_WAIT_SECONDS = 1.0
 STALLED_SECONDS = 0.1
 """If a folder does not change for so long, whoever has the turn is taken to be paused."""
-SHUN_SECONDS = 2.0
-"""For how long turns are then passed over."""
-_POLL_SECONDS = 0.004
+
+_given_up: set[tuple[int, str]] = set()
+"""The processes and folders with a request that is still queued, though nobody waits for it."""
 
 
-class Turns:
-    """One client's manners at the folders that it shares."""
+@contextmanager
+def turn_at(folder: str) -> Iterator[None]:
+    """Hold a folder's turn, if it can be had soon."""
+    with ExitStack() as held:
+        # Not every file system has locks, and the write itself reports any real fault.
+        with suppress(OSError):
+            if (place := (os.getpid(), folder)) not in _given_up:
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                granted = _request(descriptor)
+                held.callback(granted.add_done_callback, lambda _: _release(descriptor))
+                if not _comes_soon(granted, descriptor):
+                    _given_up.add(place)
+                    granted.add_done_callback(lambda _: _given_up.discard(place))
+        yield
 
-    def __init__(self) -> None:
-        self._shunned_until: dict[str, float] = {}
 
-    @contextmanager
-    def at(self, folder: str) -> Iterator[None]:
-        """Hold a folder's turn, if it can be had soon."""
-        with ExitStack() as held:
-            # Not every file system has locks, and the write itself reports any real fault.
-            with suppress(OSError):
-                if time.monotonic() >= self._shunned_until.get(folder, 0):
-                    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-                    held.callback(_release, descriptor)
-                    self._wait(folder, descriptor)
-            yield
+def _request(descriptor: int) -> Future[None]:
+    """Join the kernel's queue, which keeps writers in order but cannot be left."""
+    granted: Future[None] = Future()
+    try:
+        if _try_lock(descriptor):
+            granted.set_result(None)
+        else:
+            lock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX)
+            threading.Thread(target=settle, args=(granted, lock), daemon=True).start()
+    except (OSError, RuntimeError) as error:
+        # A program that is exiting may be refused a thread.
+        granted.set_exception(error)
+    return granted
 
-    def _wait(self, folder: str, descriptor: int) -> None:
-        began = changed = time.monotonic()
-        seen = None
-        while (
-            not _try_lock(descriptor) and (now := time.monotonic()) < began + LONGEST_WAIT_SECONDS
-        ):
-            if (modified := os.fstat(descriptor).st_mtime_ns) != seen:
-                seen, changed = modified, now
-            elif now > changed + STALLED_SECONDS:
-                self._shunned_until[folder] = now + SHUN_SECONDS
-                return
-            time.sleep(_POLL_SECONDS)
+
+def _comes_soon(granted: Future[None], descriptor: int) -> bool:
+    deadline, seen = time.monotonic() + LONGEST_WAIT_SECONDS, None
+    while not granted.done():
+        modified = os.fstat(descriptor).st_mtime_ns
+        if modified == seen or time.monotonic() > deadline:
+            return False
+        seen = modified
+        wait([granted], STALLED_SECONDS)
+    return True
 
 
 def _try_lock(descriptor: int) -> bool:
