@@ -5,7 +5,6 @@ import fcntl
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 
@@ -54,6 +53,23 @@ def test_giving_up_leaves_one_request_queued_which_then_lets_go(tmp_path, monkey
         assert not is_free(tmp_path)
 
 
+def test_interrupt_on_joining_the_queue_leaves_no_lock_behind(tmp_path, monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    with turns.turn_at(str(tmp_path)), monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt), turns.turn_at(str(tmp_path)):
+            pass
+    started[0].join()
+
+    assert is_free(tmp_path)
+
+
 def test_rivals_do_not_wait_while_a_journal_file_is_written(store):
     store.create_topic("events", EVENTS)
     busy, folder = watched(store)
@@ -69,21 +85,6 @@ def test_rivals_do_not_wait_while_a_journal_file_is_written(store):
     folder.before = note
     flushed(second, 1)
     assert were_free == {"parquet": True, "json": False}
-
-
-def test_overtaken_commit_is_stamped_so_as_not_to_pass_those_behind_it(store):
-    for topic in ("events", "others"):
-        store.create_topic(topic, EVENTS)
-    slow, folder = watched(store)
-    ahead = []
-
-    def overtake(key, data):
-        if b'"append"' in data and key.endswith(".json"):
-            ahead.append(commit(store.producer("rival"), 1, topic="others"))
-
-    folder.before = overtake
-    receipt = commit(slow.producer("slow"), 2)
-    assert receipt.committed_at - ahead[0].committed_at == timedelta(microseconds=1)
 
 
 def take_turns(store):

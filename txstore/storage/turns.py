@@ -31,27 +31,32 @@ def turn_at(folder: str) -> Iterator[None]:
         with suppress(OSError):
             if (place := (os.getpid(), folder)) not in _given_up:
                 descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-                granted = _request(descriptor)
+                granted: Future[None] = Future()
+                # These come first, or Ctrl-C could leave a request that nobody ever lets go of.
                 held.callback(granted.add_done_callback, lambda _: _release(descriptor))
+                held.callback(granted.cancel)
+                _request(granted, descriptor)
                 if not _comes_soon(granted, descriptor):
                     _given_up.add(place)
                     granted.add_done_callback(lambda _: _given_up.discard(place))
         yield
 
 
-def _request(descriptor: int) -> Future[None]:
+def _request(granted: Future[None], descriptor: int) -> None:
     """Join the kernel's queue, which keeps writers in order but cannot be left."""
-    granted: Future[None] = Future()
+
+    def queue() -> None:
+        if granted.set_running_or_notify_cancel():
+            settle(granted, partial(fcntl.flock, descriptor, fcntl.LOCK_EX))
+
+    if _try_lock(descriptor):
+        granted.set_result(None)
+        return
     try:
-        if _try_lock(descriptor):
-            granted.set_result(None)
-        else:
-            lock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX)
-            threading.Thread(target=settle, args=(granted, lock), daemon=True).start()
-    except (OSError, RuntimeError) as error:
+        threading.Thread(target=queue, daemon=True).start()
+    except RuntimeError:
         # A program that is exiting may be refused a thread.
-        granted.set_exception(error)
-    return granted
+        granted.cancel()
 
 
 def _comes_soon(granted: Future[None], descriptor: int) -> bool:
