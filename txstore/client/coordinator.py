@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from txstore.client.logs import Logs
-from txstore.errors import TxStoreError
+from txstore.errors import StorageError, TxStoreError
 from txstore.protocol import transactions
 from txstore.protocol.appends import plan_markers
 from txstore.protocol.journal import (
@@ -31,6 +31,8 @@ from txstore.storage.runtime import parallel
 
 LINGER_SECONDS = 0.25
 """How long a Complete row waits for the producer's next Ongoing row to share a commit with."""
+STALE_STAMP_MICROS = 2_000_000
+"""A commit that is decided this long after it took the time, as after an outage, takes it again."""
 
 _logger = logging.getLogger("txstore")
 
@@ -53,6 +55,8 @@ class Command:
         """Write the file that the command is likely to need, which commits nothing."""
         try:
             self._decide(self._coordinator.log.known())
+        except StorageError:
+            raise
         except TxStoreError as error:
             # The state may be stale, and `run` will meet whatever is really wrong.
             _logger.debug("Could not write a journal file ahead of its commit: %s", error)
@@ -129,8 +133,10 @@ class Coordinator:
             nonlocal commit
             # Where writers race, a stamp just above the last would change with each that won. Where
             # they queue, a new one would pass those of all behind, whose files are written by now.
-            if self.site.backend.remote and view.head.last_stamp_micros >= commit.at_micros:
-                commit = replace(commit, at_micros=self._now())
+            now, is_overtaken = self._now(), view.head.last_stamp_micros >= commit.at_micros
+            is_stale = now - commit.at_micros > STALE_STAMP_MICROS
+            if is_stale or (is_overtaken and self.site.backend.remote):
+                commit = replace(commit, at_micros=now)
             is_repeat = self.is_repeat(view, ticket.transactional_id, commit)
             return transactions.plan_commit(view.head, ticket, commit, is_repeat=is_repeat)
 
