@@ -47,3 +47,9 @@ class DataLossError(TxStoreError):
 
 class CorruptStoreError(TxStoreError):
     """A file of the store is missing or damaged. A person must look."""
+
+
+def public_name(error: Exception) -> str:
+    """Return the name under which an error is documented, which is never a subclass's."""
+    kinds = (kind for kind in type(error).__mro__ if kind.__module__ == __name__)
+    return next(kinds, type(error)).__name__

@@ -9,6 +9,7 @@ import pytest
 
 import txstore
 from txstore import cli
+from txstore.storage.backend import NoSuchPlaceError
 
 
 def ids(ran):
@@ -240,6 +241,15 @@ def test_exit_codes_are_those_of_the_jobs(tx, monkeypatch, error, code):
     monkeypatch.setattr(txstore.Store, "recover", fail)
 
     assert tx("recover") == (code, "", f"txstore: {error.__name__}: It failed.\n")
+
+
+def test_an_error_goes_by_its_documented_name(tx, monkeypatch):
+    def fail(_store):
+        raise NoSuchPlaceError("It has gone.")
+
+    monkeypatch.setattr(txstore.Store, "recover", fail)
+
+    assert tx("recover") == (75, "", "txstore: StorageError: It has gone.\n")
 
 
 def test_only_init_makes_a_store(run, tmp_path):

@@ -14,7 +14,7 @@ import typer
 from txstore.cli import admin, consume, inspect, maintain, produce
 from txstore.cli.exits import BROKEN_PIPE, USAGE
 from txstore.cli.output import Notices, in_options, notice, say
-from txstore.errors import TxStoreError
+from txstore.errors import TxStoreError, public_name
 from txstore.spark.jobs import FAILED, exit_code
 
 _COMMANDS = {
@@ -67,7 +67,7 @@ def run(arguments: Sequence[str]) -> int:
         notice(f"{message}. See --help.")
         return USAGE
     except TxStoreError as error:
-        notice(f"{type(error).__name__}: {in_options(str(error))}")
+        notice(f"{public_name(error)}: {in_options(str(error))}")
         return exit_code(error)
     except OSError as error:
         notice(f"{error.filename}: {error.strerror}." if error.filename else str(error))

@@ -20,8 +20,7 @@ def reported_to_driver() -> Iterator[None]:
     try:
         yield
     except errors.TxStoreError as error:
-        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        raise TaskError(json.dumps([public.__name__, str(error)])) from error
+        raise TaskError(json.dumps([errors.public_name(error), str(error)])) from error
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from txstore.errors import (
     StorageError,
     TransactionAbortedError,
     TxStoreError,
+    public_name,
 )
 from txstore.spark.jars import DELTA_SETTINGS, add_jars
 
@@ -109,7 +110,7 @@ def run(
         is_sparks = any(kind.__name__ in _SPARK_ERRORS for kind in type(error).__mro__)
         if not (is_sparks or isinstance(error, TxStoreError)):
             raise
-        print(f"{arguments.prog}: {type(error).__name__}: {one_line(error)}", file=sys.stderr)
+        print(f"{arguments.prog}: {public_name(error)}: {one_line(error)}", file=sys.stderr)
         return exit_code(error)
     return 0
 
