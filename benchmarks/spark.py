@@ -40,7 +40,7 @@ def run_spark_write(run: Run) -> Findings:
                 DELTA: partial(_write_table, source, expected, "delta", 0),
                 UNSORTED_DELTA: partial(_write_table, source, expected, "delta", PARTITIONS),
             },
-            rounds=3,
+            rounds=10,
         )
     work = f"Spark writing {count:,} rows to {PARTITIONS} keyed partitions"
     ours, parquet = samples.series("txstore", "s"), at_most(0.9, "≤ 0.9 of the time")
