@@ -23,7 +23,7 @@ demo: .venv/.demo ## Run the main job on a year of flights
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev ## Run the tests; those that need `make tools` are skipped without it
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

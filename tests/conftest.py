@@ -1,5 +1,7 @@
 """Fixtures for every suite. A server starts when a test first asks for it."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,6 +13,11 @@ from tests.support.spark import spark_session
 from tests.support.tools import NEEDS, require
 
 isolate_from_aws()
+
+# On a test's few rows, Java's optimising compiler costs more than it saves.
+os.environ["JAVA_TOOL_OPTIONS"] = (
+    "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m -XX:+UseSerialGC"
+)
 
 # The same examples on every run, however busy the machine.
 settings.register_profile(
@@ -27,6 +34,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for name in {"spark", "minio", "kafka"}.intersection(item.fixturenames):
             item.add_marker(name)
+        # One worker takes every test that needs Java, so that Spark and Kafka start only once.
+        if any(item.get_closest_marker(name) for name in ("spark", "jars", "kafka")):
+            item.add_marker(pytest.mark.xdist_group("jvm"))
 
 
 @pytest.hookimpl(tryfirst=True)

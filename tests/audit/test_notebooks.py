@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.notebooks import QUICK_JVM, execute
+from tests.support.notebooks import execute
 from tests.support.spark import spark_environment, spark_settings
 from tests.support.tools import ROOT, spark_jars
 
@@ -65,7 +65,6 @@ def test_audit_of_the_sample(run):
     text, pictures = run(
         "audit_transactions",
         **spark_environment(),
-        **QUICK_JVM,
         TXSTORE_JARS=str(spark_jars()),
         PYSPARK_SUBMIT_ARGS=" ".join(["--master local[2]", *settings, "pyspark-shell"]),
     )

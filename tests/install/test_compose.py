@@ -17,7 +17,7 @@ import pytest
 import txstore
 from tests.audit.scene import contents, stage
 from tests.install.environment import Environment, call
-from tests.support.notebooks import QUICK_JVM, execute
+from tests.support.notebooks import execute
 from tests.support.processes import LOOPBACK, free_ports, server_process
 from tests.support.tools import ROOT, compose_binary, minio_binary, spark_jars
 
@@ -74,7 +74,7 @@ def cluster(services, wheel, tmp_path):
     # One executor for each application, where two would only take longer to start.
     defaults.write_text(here(defaults.read_text()) + "spark.executor.cores 2\n")
     spark = image.packages / "pyspark"
-    common = image.variables | QUICK_JVM | dict(re.findall(r"(SPARK_\w+)=(\S+)", here(DOCKERFILE)))
+    common = image.variables | dict(re.findall(r"(SPARK_\w+)=(\S+)", here(DOCKERFILE)))
     common["PATH"] += f"{os.pathsep}{spark}/bin{os.pathsep}{os.path.dirname(minio_binary())}"
     common |= {"HOME": str(home), "SPARK_HOME": str(spark), "SPARK_LOCAL_IP": LOOPBACK}
 

@@ -11,9 +11,6 @@ from pathlib import Path
 from tests.support.spark import spark_environment, spark_settings
 from tests.support.tools import ROOT
 
-# A JVM that lives for seconds spends most of them in the optimising compiler.
-_SHORT_LIVED = {"spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
-
 
 class Job:
     def __init__(self, name, arguments, folder, *, submit):
@@ -21,7 +18,7 @@ class Job:
         command = [sys.executable]
         if submit:
             command = [Path(environment["SPARK_HOME"], "bin", "spark-submit"), "--master", "local"]
-            settings = spark_settings() | _SHORT_LIVED | {"spark.local.dir": folder}
+            settings = spark_settings() | {"spark.local.dir": folder}
             command += [f"--conf={name}={value}" for name, value in settings.items()]
         self._log = folder / f"{name}-{time.monotonic_ns()}.log"
         with self._log.open("wb") as log:

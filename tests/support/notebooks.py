@@ -4,9 +4,6 @@ import json
 import subprocess
 from typing import NamedTuple
 
-QUICK_JVM = {"JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
-"""A JVM that lives for seconds would spend much of them in its optimising compiler."""
-
 
 class Shown(NamedTuple):
     text: str
