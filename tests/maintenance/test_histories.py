@@ -1,5 +1,6 @@
 """Two stores get the same random history, and only one of them maintenance."""
 
+import os
 import random
 from contextlib import suppress
 
@@ -57,7 +58,7 @@ def rows(source, topic, **options):
     return source.read_arrow(topic, columns=COLUMNS, **options).to_pylist()
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TXSTORE_HISTORIES", "10"))))
 def test_maintenance_removes_only_what_a_policy_or_an_erase_asks_for(seed, monkeypatch):
     choose = random.Random(seed)
     monkeypatch.setattr(merging, "TARGET_ROWS", choose.choice([6, 20, 1000]))

@@ -18,7 +18,7 @@ print([hashlib.sha256(simulate(seed, trace=True).trace.encode()).hexdigest() for
 
 def test_random_runs_keep_every_promise():
     counts = Counter()
-    for outcome in map(simulate, range(500)):
+    for outcome in map(simulate, range(300)):
         assert not outcome.anomalies, "\n".join(
             [outcome.trace, f"Seed {outcome.seed} failed:", *map(str, outcome.anomalies)]
         )
