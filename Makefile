@@ -3,6 +3,7 @@
 PYTHON ?= python3
 SEEDS ?= 1000
 ARGS ?=
+INSTALL := pip install --disable-pip-version-check
 
 BIN := .venv/bin
 SOURCE := txstore $(wildcard spark_jobs)
@@ -51,7 +52,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	$(BIN)/python -m $(INSTALL) --quiet --editable '.[$*]'
 	@touch $@
 
 .tools/minio/bin/minio:

@@ -34,9 +34,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for name in {"spark", "minio", "kafka"}.intersection(item.fixturenames):
             item.add_marker(name)
-        # One worker takes every test that needs Java, so that Spark and Kafka start only once.
-        if any(item.get_closest_marker(name) for name in ("spark", "jars", "kafka")):
-            item.add_marker(pytest.mark.xdist_group("jvm"))
+        # One worker takes every Spark test, so that no two run at once.
+        if item.get_closest_marker("spark") or item.get_closest_marker("jars"):
+            item.add_marker(pytest.mark.xdist_group("spark"))
 
 
 @pytest.hookimpl(tryfirst=True)
