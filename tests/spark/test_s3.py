@@ -59,6 +59,7 @@ def test_a_cluster_writes_each_row_once_though_a_task_fails(minio, tmp_path):
     assert SECRET not in events
 
 
+@pytest.mark.spark
 def test_a_connect_session_writes_and_reads_and_is_told_which_jars_it_lacks(minio, tmp_path):
     url, options = minio.location()
     store_with(url, options, [1])
