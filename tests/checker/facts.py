@@ -78,6 +78,8 @@ class Facts:
         self._by_kind = defaultdict(list)
         for op in self.operations:
             self._by_kind[op.f].append(op)
+        self.released = {op.process for op in self.all("open") if op.args["released"]}
+        """The processes that ran the released txstore."""
         self.transactions, self.records = {}, {}
         self.by_key = defaultdict(list)
         self.partitions = defaultdict(dict)
@@ -140,7 +142,9 @@ class Facts:
             else:
                 # A plain producer keeps its records after a storage failure, to be flushed again.
                 may_yet = op.error == "StorageError" and each.start is None
-                is_open = may_yet or op.error in (None, "CommitUnknownError")
+                # The release may meet a log that is closed to it after its commit is decided.
+                unsure = (None, "CommitUnknownError", "UnsupportedFormatError")
+                is_open = may_yet or op.error in unsure
                 told[each].add(UNKNOWN if is_open else ABORTED)
         for op in self.done("abort"):
             told[self.transactions[op.args["transaction"]]].add(ABORTED)

@@ -57,6 +57,9 @@ def _is_expected(facts, cleanup, op):
     topics = [op.args["topic"]] if op.args.get("topic") else list(cleanup.deletions)
     was_deleted = any(each.start < op.end for at in topics for each in cleanup.deletions[at][:1])
     match op.error:
+        case "UnsupportedFormatError":
+            is_upgraded = any(each.start < op.end for each in facts.all("upgrade")[:1])
+            return op.process in facts.released and is_upgraded
         case "NotFoundError" | "SchemaError":
             return was_deleted
         case "DataLossError":

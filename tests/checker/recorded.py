@@ -157,9 +157,9 @@ class RecordedStore:
         filters = [("key", "=", key)]
         self.call("erase", lambda: self.store.erase(topic, filters=filters), topic=topic, key=key)
 
-    def vacuum(self, seconds=0):
-        age = timedelta(seconds=seconds)
-        self.call("vacuum", lambda: self.store.vacuum(older_than=age, force=True), seconds=seconds)
+    def vacuum(self, seconds=0, topic=None):
+        options = {"older_than": timedelta(seconds=seconds), "topic": topic, "force": True}
+        self.call("vacuum", lambda: self.store.vacuum(**options), seconds=seconds, topic=topic)
 
     def verify(self):
         self.call("verify", self.store.verify, lambda problems: list(map(str, problems)))

@@ -90,6 +90,21 @@ def test_aborted_read(history, error, isolation, expected):
     assert history.names() == expected
 
 
+@pytest.mark.parametrize("is_released", [False, True])
+@pytest.mark.parametrize("is_upgraded", [False, True])
+@pytest.mark.parametrize("shown", ["", "x"])
+def test_only_the_release_may_lack_a_feature_and_its_commit_is_then_unknown(
+    history, is_released, is_upgraded, shown
+):
+    history.ok("open", released=is_released)
+    history.write("1", t="x")
+    if is_upgraded:
+        history.ok("upgrade")
+    history.fails("commit", txstore.UnsupportedFormatError, transaction="1")
+    history.read("t", shown, final=True)
+    assert history.names() == (set() if is_released and is_upgraded else {"unexpected error"})
+
+
 def test_dirty_read(history):
     history.write("1", t="x")
     history.read("t", "x")

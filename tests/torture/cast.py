@@ -1,26 +1,15 @@
 """The processes of a run. Each is forked from a parent that has imported all but opened nothing."""
 
 import json
-import mmap
-import multiprocessing
-import os
-import random
-import signal
-import time
 from dataclasses import replace
 from datetime import timedelta
-from typing import NamedTuple
-
-import pandas  # noqa: F401 (Arrow imports it at first use, which would cost each child dearly.)
-import pyarrow.acero  # noqa: F401
 
 import txstore
 from tests.checker import actors
 from tests.checker.corrections import PREFIX
 from tests.checker.corrections import actors as correcting
-from tests.checker.history import Recorder
-from tests.checker.recorded import RecordedStore
 from tests.checker.workers import AutomaticWorker, hastened
+from tests.torture.child import Child, Role
 from txstore.protocol import membership
 
 WORKLOAD = actors.Workload(
@@ -75,14 +64,6 @@ def settle(history, client):
     actors.settle(client, WORKLOAD)
 
 
-class Role(NamedTuple):
-    actor: type
-    core_share: float
-    """How much of a core it may use, so that a run leaves the machine usable."""
-    id: str | None = None
-    group: str | None = None
-
-
 ROLES = (
     *(Role(actors.Writer, 0.15, id_) for id_ in "abc"),
     *(Role(actors.Worker, 0.15, id_, "by-offset") for id_ in "de"),
@@ -100,68 +81,21 @@ ROLES = (
     Role(correcting.Follower, 0.03),
     Role(correcting.Maintainer, 0.03),
 )
-_LONGEST_REST_SECONDS = 5
-_BUSY, _RETIRING = 0, 1
 
 
-class Child:
-    """A process that calls `work(child, client)` and records what its client sees."""
+def workload_of(role, history):
+    is_correcting = role.actor.__module__ == correcting.__name__
+    return replace(CORRECTIONS, board=FileBoard(history)) if is_correcting else WORKLOAD
 
-    def __init__(self, name, location, history, work):
-        self.name, self._history = name, history
-        # Bytes in shared memory, since a lock would stay held by a process killed inside it.
-        self._flags = mmap.mmap(-1, 2)
-        self._parent = os.getpid()
-        context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=self._run, args=(location, history, work))
-        self.process.start()
 
-    @property
-    def is_busy(self):
-        return bool(self._flags[_BUSY])
+def fork(name, location, history, work):
+    """Return a `Child` that does some work with today's txstore."""
 
-    def signal(self, number):
-        if self.process.exitcode is None:
-            os.kill(self.process.pid, number)
-
-    def retire(self):
-        """Ask it to end after its current step."""
-        self._flags[_RETIRING] = 1
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()
-
-    def play(self, client, role, seed):
-        options = {"id_": role.id} if role.id else {}
-        is_correcting = role.actor.__module__ == correcting.__name__
-        workload = (
-            replace(CORRECTIONS, board=FileBoard(self._history)) if is_correcting else WORKLOAD
-        )
-        actor = role.actor(client, workload, random.Random(seed), sleep=self._rest, **options)
-        if role.group:
-            actor.group = role.group
-        while not self._is_over():
-            self._flags[_BUSY], began = 1, time.process_time()
-            actor.step()
-            self._rest(min((time.process_time() - began) / role.core_share, _LONGEST_REST_SECONDS))
-        actor.close()
-
-    def _run(self, location, history, work):
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    def connect(_recorder):
         # So that a stop of a few seconds gets an automatic worker taken for dead.
         vars(membership).update(hastened(5))
         # The nemesis has it upgraded in the middle of the run.
         options = location.storage_options
-        store = txstore.Store(location.url, create=True, format=1, storage_options=options)
-        work(self, RecordedStore(store, Recorder.to_file(self.name, history)))
+        return txstore.Store(location.url, create=True, format=1, storage_options=options)
 
-    def _rest(self, seconds):
-        self._flags[_BUSY], until = 0, time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0 and not self._is_over():
-            time.sleep(min(left, 0.2))
-        self._flags[_BUSY] = 1
-
-    def _is_over(self):
-        return self._flags[_RETIRING] or os.getppid() != self._parent
+    return Child(name, history, connect, work)

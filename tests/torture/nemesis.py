@@ -10,16 +10,19 @@ from itertools import count
 
 from tests.checker.facts import Anomaly
 from tests.checker.history import Recorder
-from tests.torture.cast import ROLES, WORKLOAD, Child
+from tests.torture.cast import ROLES, WORKLOAD, fork, workload_of
+from tests.torture.child import Child
 
 STOPS_PER_KILL = 0.5
-UPGRADE_AT = 0.15
-"""How far into a run the store is upgraded. Each process commits long until it is restarted."""
 PATIENCE_SECONDS = 120
 """A process that takes longer to end when asked is stuck."""
 
 
 class Nemesis:
+    roles = ROLES
+    upgrade_at = 0.15
+    """How far into a run the store is upgraded. Each process commits long until it is restarted."""
+
     def __init__(self, location, history, seed):
         self.counts = Counter()
         self.anomalies = []
@@ -34,20 +37,19 @@ class Nemesis:
 
     def run(self, seconds, kills):
         """Return once every kill has been dealt, the time is up, and every process has ended."""
-        for role in ROLES:
+        for role in self.roles:
             self._start(role)
         for strike, times in ((self._kill, kills), (self._stop, round(kills * STOPS_PER_KILL))):
             for turn in range(times):
                 self._later(seconds * (turn + self._random.random()) / times, self._aim, strike)
-        self._later(seconds * UPGRADE_AT, self._upgrade)
+        self._later(seconds * self.upgrade_at, self._upgrade)
         self._later(seconds, lambda: None)
         self._schedule.run()
         for child in self._children:
             child.retire()
         deadline = time.monotonic() + PATIENCE_SECONDS
         for child in self._children:
-            child.process.join(max(0, deadline - time.monotonic()))
-            self._check_exit(child)
+            self._check_exit(child, child.wait(max(0, deadline - time.monotonic())))
 
     def close(self):
         for child in self._children:
@@ -58,14 +60,20 @@ class Nemesis:
 
     def _start(self, role):
         name = f"{role.actor.__name__}{next(self._numbers)}"
-        work = partial(Child.play, role=role, seed=self._random.getrandbits(64))
-        child = Child(name, self._location, self._history, work)
+        child = self._spawn(name, role, self._random.getrandbits(64))
         self._children.append(child)
         self._targets[child] = role
 
+    def _spawn(self, name, role, seed):
+        work = partial(Child.play, role=role, workload=self._workload(role), seed=seed)
+        return fork(name, self._location, self._history, work)
+
+    def _workload(self, role):
+        return workload_of(role, self._history)
+
     def _upgrade(self):
         self._children.append(
-            Child("upgrader", self._location, self._history, lambda _, client: client.upgrade())
+            fork("upgrader", self._location, self._history, lambda _, client: client.upgrade())
         )
 
     def _aim(self, strike, victim=None, tries=100):
@@ -81,9 +89,8 @@ class Nemesis:
             self._later(0.01, self._aim, strike, victim, tries - 1)
 
     def _kill(self, child, role):
-        child.kill()
+        self._check_exit(child, child.kill(), -signal.SIGKILL)
         self._children.remove(child)
-        self._check_exit(child, -signal.SIGKILL)
         self._recorder.killed(child.name)
         self.counts["kills"] += 1
         # Without a successor for so long, it is the others who must clear what it left.
@@ -102,8 +109,8 @@ class Nemesis:
             self._start(role)
             self._later(seconds + 0.5, child.retire)
 
-    def _check_exit(self, child, expected=0):
-        if (code := child.process.exitcode) is None:
+    def _check_exit(self, child, code, expected=0):
+        if code is None:
             self.anomalies.append(Anomaly("stuck client", f"{child.name} did not end when asked"))
         elif code != expected:
             self.anomalies.append(Anomaly("crash", f"{child.name} ended with status {code}"))

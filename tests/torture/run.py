@@ -17,7 +17,7 @@ from tests.checker.history import load
 from tests.support.clouds import azure_server, gcs_server
 from tests.support.proxy import proxy_process
 from tests.support.s3 import Location, minio_server
-from tests.torture.cast import WORKLOAD, Child, set_up, settle
+from tests.torture import cast, mixed
 from tests.torture.nemesis import Nemesis
 
 FAULT_RATES = {
@@ -41,23 +41,30 @@ class Verdict(NamedTuple):
     anomalies: list
 
 
-def torture(backend, folder, seconds, kills, seed):
-    """Run with the history, and a local store, in `folder`."""
+def torture(backend, folder, seconds, kills, seed, release=None):
+    """Run with the history, and a local store, in `folder`. A `release` works beside today's."""
     history = folder / "history"
     history.mkdir(parents=True)
+    if release:
+        set_up, settle = mixed.set_up, mixed.settle
+        nemesis_for = partial(mixed.MixedNemesis, release=release)
+    else:
+        set_up, settle, nemesis_for = cast.set_up, partial(cast.settle, history), Nemesis
     with SERVERS[backend]() as server:
         direct = server.location() if server else Location(str(folder / "store"), None)
         anomalies = _in_calm("setup", direct, history, set_up)
         with _faulty(backend, server, direct, seed) as (location, proxy):
-            with closing(Nemesis(location, history, seed)) as nemesis:
+            with closing(nemesis_for(location, history, seed)) as nemesis:
                 nemesis.run(seconds, kills)
             faults = proxy.faults if proxy else 0
-            time.sleep(WORKLOAD.timeout_seconds + 0.1)
+            time.sleep(cast.WORKLOAD.timeout_seconds + 0.1)
         anomalies += nemesis.anomalies
-        anomalies += _in_calm("judge", direct, history, partial(settle, history))
+        anomalies += _in_calm("judge", direct, history, settle)
     events = list(load(history))
     counts = {name: nemesis.counts[name] for name in ("kills", "stops")}
-    counts |= {"storage faults": faults, **_work_done(Facts(events))}
+    facts = Facts(events)
+    counts |= {"storage faults": faults, **_work_done(facts)}
+    counts |= mixed.work_of_released(facts) if release else {}
     corrected = Counter()
     anomalies += check(events, corrected)
     return Verdict(counts | dict(sorted(corrected.items())), anomalies)
@@ -94,12 +101,11 @@ def _warm_session(server):
 
 def _in_calm(name, location, history, work):
     """Do some work in a child, because a parent that has used a store is unsafe to fork."""
-    child = Child(name, location, history, lambda _, client: work(client))
+    child = cast.fork(name, location, history, lambda _, client: work(client))
     try:
-        child.process.join(CALM_SECONDS)
+        child.wait(CALM_SECONDS)
     finally:
-        child.kill()
-    code = child.process.exitcode
+        code = child.kill()
     return [Anomaly("crash", f"{name} ended with status {code}")] if code else []
 
 

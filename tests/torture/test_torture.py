@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.released import is_in_history
 from tests.support.tools import ROOT
 
 # With this, an abort writes the marker of a commit.
@@ -19,6 +20,7 @@ from txstore.protocol.producers import Marker
 Coordinator._marker = lambda self, row: Marker(self.writer(row), row.stamp_micros or row.at_micros)
 sys.exit(main())
 """
+NEEDS_RELEASE = pytest.mark.skipif(not is_in_history(), reason="needs the released commit")
 
 
 def run(folder, *arguments):
@@ -36,11 +38,17 @@ def run(folder, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "minutes", "kills"),
-    [("local", 0.15, 20), pytest.param("minio", 0.3, 12, marks=pytest.mark.minio)],
+    ("backend", "minutes", "kills", "has_release"),
+    [
+        pytest.param("local", 0.2, 20, True, marks=NEEDS_RELEASE),
+        pytest.param("minio", 0.3, 12, False, marks=pytest.mark.minio),
+    ],
 )
-def test_promises_hold_while_processes_are_killed_and_paused(tmp_path, backend, minutes, kills):
-    options = (f"--backend={backend}", f"--minutes={minutes}", f"--kills={kills}")
+def test_promises_hold_while_processes_are_killed_and_paused(
+    tmp_path, backend, minutes, kills, has_release
+):
+    options = [f"--backend={backend}", f"--minutes={minutes}", f"--kills={kills}"]
+    options += ["--released"] if has_release else []
     status, counts, output = run(tmp_path, "-m", "tests.torture", *options)
 
     assert status == 0, output
@@ -48,6 +56,13 @@ def test_promises_hold_while_processes_are_killed_and_paused(tmp_path, backend, 
     assert all(counts[name] > 0 for name in ("kills inside a call", "commits", "aborts", "reads"))
     assert counts["upgrades"] == 1
     assert (counts["storage faults"] > 0) == (backend == "minio")
+    if has_release:
+        assert 0 < counts["kills of released processes"] < kills, output
+        assert counts["released commits before the upgrade"] > 0, output
+        assert counts["released commits after the upgrade"] > 0, output
+        # Today's txstore would be refused neither by the store nor by a log.
+        refusals = counts["released calls with UnsupportedFormatError"]
+        assert 0 < counts["of those, openings of the store"] < refusals, output
 
 
 @pytest.mark.slow
