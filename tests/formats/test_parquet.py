@@ -158,6 +158,18 @@ def test_nanoseconds_are_refused_unless_they_are_to_be_rounded(path, options, is
     assert micros.to_pylist() == [0, 1, 2, -1, 123_456]
 
 
+@pytest.mark.parametrize("rounds", [False, True])
+def test_int96_with_a_negative_time_of_day_is_refused(path, rounds):
+    times = [datetime(1970, 1, 1, 1, tzinfo=UTC)]
+    pq.write_table(pa.table({"at": times}), path, compression="none", **INT96)
+    hour = (3600 * 10**9).to_bytes(8, "little")
+    before = (-3600 * 10**9).to_bytes(8, "little", signed=True)
+    path.write_bytes(path.read_bytes().replace(hour, before))
+
+    with pytest.raises(SchemaError, match='row 1: column "at" has a malformed INT96 time'):
+        whole(path, round_nanoseconds=rounds)
+
+
 def test_int96_beyond_the_range_of_nanoseconds_is_exact(path):
     times = [datetime(9999, 12, 31, 0, 0, 0, 1, tzinfo=UTC), datetime(1, 1, 1, tzinfo=UTC)]
     write(path, {"at": times}, **INT96)

@@ -67,7 +67,7 @@ class Parquet:
                 continue
             self._ranges[name], self.types[name] = index, pa.int64()
         # Spark has only microseconds, so its own files need not be read a second time.
-        may_be_finer = not (footer.is_from_spark or options.round_nanoseconds)
+        may_be_finer = not footer.is_from_spark
         self._finer = [n for n, how in self._storings.items() if may_be_finer and any(how.is_int96)]
 
     def parsers(self, start: int, stop: int | None) -> Parsers:

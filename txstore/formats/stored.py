@@ -184,15 +184,26 @@ class StoredColumn:
             return array
         if is_int96:
             if twin.type.unit == "ns":
-                # Both sides overflow alike, so they are equal unless digits were cut off.
-                nanoseconds = pc.multiply(array.view(pa.int64()), 1000)
-                if pc.not_equal(nanoseconds, twin.view(pa.int64())).true_count:
-                    raise refusal(name, f"has a time that {TOO_FINE}")
+                self._check_int96(array.view(pa.int64()), twin.view(pa.int64()), name)
             array = array.view(_INSTANT)
         elif kind.unit == "ns":
             array = self._in_microseconds(array, pa.timestamp("us", kind.tz), name)
         is_julian = footer.has_julian_int96 if is_int96 else footer.has_julian_times
         return self._in_gregorian(array, name) if is_julian and array.type.tz else array
+
+    def _check_int96(self, micros: pa.Array, nanoseconds: pa.Array, name: str) -> None:
+        # Both sides overflow alike, so they are equal unless digits were cut off.
+        finer = micros.filter(pc.not_equal(pc.multiply(micros, 1000), nanoseconds)).to_numpy()
+        # A writer that has nanoseconds cannot reach so far. Such a value is a time before 1970
+        # with a negative time of day, which Arrow reads 584 years too late.
+        if (np.abs(finer) > 2**63 // 1000).any():
+            raise refusal(
+                name,
+                "has a malformed INT96 time, as older versions of pyarrow write those before 1970. "
+                "Write the file again without INT96.",
+            )
+        if len(finer) and not self.storing.round_nanoseconds:
+            raise refusal(name, f"has a time that {TOO_FINE}")
 
     def _in_microseconds(self, array: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
         if array.type.unit == "ns":
