@@ -1,6 +1,7 @@
 """What a fenced short commit has appended, beside each feature that could meet it."""
 
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -129,3 +130,15 @@ def test_a_shared_table_leaves_it_out(store):
         path = store.share(["events"])["events"]
         assert ids(deltalake_arrow(path)) == [1]
     assert store.verify() == []
+
+
+@pytest.mark.parametrize("settle", [txstore.Store.recover, lambda store: store.fence("job")])
+def test_a_damaged_topic_does_not_stop_the_search_of_the_others(store, caplog, settle):
+    store.create_topic("broken", EVENTS)
+    orphan(store, writing)
+    next(Path(store.url, "topics/broken/_log").iterdir()).write_text("{}")
+
+    settle(reopened(store))
+
+    assert not reopened(store)._client.logs.topic("events").refresh().head.producers.unregistered()
+    assert any("topics/broken/_log" in message for message in caplog.messages)

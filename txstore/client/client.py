@@ -16,7 +16,13 @@ from txstore.client.engine import Engine
 from txstore.client.logs import Logs
 from txstore.client.targets import TargetLog, abort_orphan, is_orphan
 from txstore.client.topic_handle import TopicHandle
-from txstore.errors import Advice, InvalidStateError, StorageError
+from txstore.errors import (
+    Advice,
+    CorruptStoreError,
+    InvalidStateError,
+    StorageError,
+    UnsupportedFormatError,
+)
 from txstore.protocol import paths
 from txstore.protocol.machine import NEVER
 from txstore.protocol.names import check_name
@@ -36,7 +42,7 @@ from txstore.protocol.transactions import (
 from txstore.storage.envelope import damaged, seal, unseal
 from txstore.storage.log.checkpoints import LogState
 from txstore.storage.runtime import parallel
-from txstore.storage.storage import Storage
+from txstore.storage.storage import Storage, StoreChangedError
 
 DEFAULT_GROUP = "default"
 
@@ -185,9 +191,8 @@ class Client:
     def unregistered_by_log(self) -> dict[TargetLog, list[Writer]]:
         """Search every topic and consumer group for the appends of short commits that are open."""
         logs: list[TargetLog] = [*self.logs.topics(), *self.logs.consumer_groups()]
-        states = parallel(self.runtime, [log.refresh for log in logs])
-        found = zip(logs, (state.head.producers.unregistered() for state in states), strict=True)
-        return {log: list(writers) for log, writers in found if writers}
+        found = parallel(self.runtime, [partial(_search, log) for log in logs])
+        return {log: writers for log, writers in zip(logs, found, strict=True) if writers}
 
     def abort_orphans(self, transactional_id: str) -> None:
         """Abort what an id's fenced producers have appended without registering it."""
@@ -315,6 +320,17 @@ def check_markers(
                 f"it is missing, for the log lacks the marker that transaction {writer.number} "
                 f'of "{writer.transactional_id}" wrote',
             )
+
+
+def _search(log: TargetLog) -> list[Writer]:
+    """Return a log's open short commits. One that cannot be read must not stop work on the rest."""
+    try:
+        return list(log.refresh().head.producers.unregistered())
+    except (CorruptStoreError, UnsupportedFormatError) as error:
+        if isinstance(error, StoreChangedError):
+            raise
+        _logger.warning("Could not search a log for abandoned transactions: %s", error)
+        return []
 
 
 def _unregistered(log: TargetLog, writers: Container[Writer]) -> dict[Writer, Registration]:
