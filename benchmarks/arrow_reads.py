@@ -45,7 +45,7 @@ def run_read_arrow(run: Run) -> Findings:
     isolation = "`read_arrow`, read_committed, nothing aborted"
     return Findings(
         [
-            Row("`read_arrow`", ours, dataset, "only reads", at_most(1.1, "≤ 1.1 of the time")),
+            Row("`read_arrow`", ours, dataset, "only reads", at_most(1.05, "≤ 1.05 of the time")),
             Row(isolation, ours, uncommitted, "only reads", at_most(1.02, "≤ 1.02 of the time")),
         ],
         [],

@@ -19,6 +19,7 @@ from tests.simulation.faults import Network
 from tests.simulation.process import MemoryBackend, Process
 from tests.simulation.scheduler import Killed, Scheduler, StuckError
 from txstore import Store
+from txstore.storage.files import scanner
 from txstore.storage.storage import Storage, open_storage
 
 LIMIT_SECONDS = 2000
@@ -53,6 +54,8 @@ class World(ExitStack):
         logger = logging.getLogger("txstore")
         self.enter_context(mock.patch.object(logger, "handle", self._warned))
         self.callback(self._end)
+        # A seed must give the same run on any number of cores.
+        self.tune(scanner, LOCAL_FILES=3)
         return self
 
     def tune(self, module, **constants):

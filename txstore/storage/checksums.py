@@ -5,10 +5,10 @@ blank value in its footer, and then *signs* it: it overwrites the blank with che
 every byte.
 """
 
-import zlib
 from collections.abc import Callable
 
 import pyarrow as pa
+from zlib_ng.zlib_ng import crc32
 
 from txstore.storage.envelope import damaged
 
@@ -34,7 +34,7 @@ class Signer:
     def write(self, data: memoryview) -> None:
         """Take the next bytes."""
         if self._end is None:
-            self._crc32 = zlib.crc32(data, self._crc32)
+            self._crc32 = crc32(data, self._crc32)
             self._consume(data)
         else:
             self._end += data
@@ -58,7 +58,7 @@ def sign(end: memoryview, earlier_crc32: int = 0) -> None:
     if footer[digits : digits + len(BLANK)] != BLANK.encode():
         raise RuntimeError("Arrow wrote a Parquet footer with no room for its checksums.")
     is_whole = len(end) <= WHOLE_FILE_BYTES
-    body_crc32 = b"%08x" % (zlib.crc32(end[:start], earlier_crc32) if is_whole else 0)
+    body_crc32 = b"%08x" % (crc32(end[:start], earlier_crc32) if is_whole else 0)
     footer_crc32 = _footer_crc32(
         footer[:digits] + body_crc32 + footer[digits + len(body_crc32) :], digits
     )
@@ -72,7 +72,7 @@ def checked(source: pa.NativeFile, where: str) -> pa.NativeFile:
         source = pa.BufferReader(data := source.read_buffer())
     footer = checked_footer(source, where)
     digits = _find_digits(footer)
-    if is_whole and footer[digits : digits + 8] != b"%08x" % zlib.crc32(data[: size - len(footer)]):
+    if is_whole and footer[digits : digits + 8] != b"%08x" % crc32(data[: size - len(footer)]):
         raise damaged(where, "its checksum does not match")
     return source
 
@@ -101,4 +101,4 @@ def _find_digits(footer: bytes) -> int:
 
 def _footer_crc32(footer: bytes, digits: int) -> bytes:
     """Return the checksum of a footer, less the digits that hold that checksum."""
-    return b"%08x" % zlib.crc32(footer[digits + 16 :], zlib.crc32(footer[: digits + 8]))
+    return b"%08x" % crc32(footer[digits + 16 :], crc32(footer[: digits + 8]))

@@ -39,6 +39,8 @@ from txstore.storage.storage import Storage
 
 READ_AHEAD_BYTES = 64 * 2**20
 READ_AHEAD_FILES = 16
+LOCAL_FILES = min(pa.cpu_count() + 1, READ_AHEAD_FILES)
+"""Whole files read at once from a disk. With more, they push each other out of the CPU's cache."""
 TAKE_BYTES = 2**30
 """Taking rows joins a column's chunks, which 32-bit offsets limit to 2 GiB."""
 
@@ -107,10 +109,10 @@ def read_all(storage: Storage, plan: Plan, query: Query) -> pa.Table:
     if len(plan.scans) < 2:
         return concat(chain.from_iterable(readers), query.schema)
     ahead: deque[Task[list[pa.Table]]] = deque()
-    tables = []
+    tables, most = [], READ_AHEAD_FILES if storage.backend.has_slow_requests else LOCAL_FILES
     for reader in readers:
         ahead.append(storage.runtime.spawn(partial(list, reader)))
-        if len(ahead) == READ_AHEAD_FILES:
+        if len(ahead) == most:
             tables += ahead.popleft().result()
     return concat([*tables, *(table for task in ahead for table in task.result())], query.schema)
 
