@@ -6,9 +6,10 @@ Data files are always real, and always fetched, but a run may check and parse ea
 
 import sys
 from contextlib import nullcontext
+from functools import cache
 
 from txstore.storage import parquet
-from txstore.storage.files import copying, datafiles, staging
+from txstore.storage.files import datafiles, staging
 
 
 def skip_log_parquet(world):
@@ -22,12 +23,21 @@ def skip_log_parquet(world):
     def decode(data, *arguments, **options):
         return tables[data] if data in tables else decode_really(data, *arguments, **options)
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("txstore.") and module not in (parquet, staging, copying):
-            if getattr(module, "encode_parquet", None) is parquet.encode_parquet:
-                world.tune(module, encode_parquet=encode)
-            if getattr(module, "decode_parquet", None) is decode_really:
-                world.tune(module, decode_parquet=decode)
+    for module in _modules_using("encode_parquet", len(sys.modules)):
+        world.tune(module, encode_parquet=encode)
+    for module in _modules_using("decode_parquet", len(sys.modules)):
+        world.tune(module, decode_parquet=decode)
+
+
+@cache
+def _modules_using(function, _module_count):
+    """Return the modules that have imported a function. Each import makes them be sought again."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith("txstore.") and module not in (parquet, staging)
+        if function in vars(module)
+    ]
 
 
 def open_data_files_once(world):

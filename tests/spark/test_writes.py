@@ -219,3 +219,17 @@ def test_spark_schemas_make_and_extend_topics(spark, store):
         store.create_topic("u", [T.StructField("wait", T.DayTimeIntervalType())])
     with pytest.raises(txstore.SchemaError, match=r"a DataFrame's \.schema"):
         store.create_topic("u", spark.range(1))
+
+
+def test_a_task_that_outgrows_its_buffer_writes_one_file_for_each_partition(spark, store):
+    store.create_topic("wide", [("id", pa.int64()), ("note", pa.string())], key="id", partitions=2)
+    frame = spark.range(80_000, numPartitions=1).selectExpr("id", "repeat('x', 1000) AS note")
+
+    commit(store.producer("writer"), "wide", frame)
+
+    assert (file_count(store, "wide"), store.verify().ok) == (2, True)
+    assert sorted(ids(store, "wide", columns=["id"], filters=[("id", ">=", 79_998)])) == [
+        79_998,
+        79_999,
+    ]
+    assert store.read(spark, "wide").agg(F.sum("id")).first()[0] == sum(range(80_000))

@@ -25,6 +25,35 @@ def statistics_of(table: pa.Table, columns: Columns) -> Statistics:
     return {key: _bounds(table[name]) for name, key in _measured(columns)}
 
 
+def statistics_after(
+    earlier: Statistics, rows: int, table: pa.Table, columns: Columns
+) -> Statistics:
+    """Return the bounds of a file with so many rows, once a table has been added to it."""
+    return {
+        key: _widened(earlier.get(key, Bounds(None, None, 0)), rows, bounds, table.num_rows)
+        for key, bounds in statistics_of(table, columns).items()
+    }
+
+
+def _widened(first: Bounds, first_rows: int, second: Bounds, second_rows: int) -> Bounds:
+    """Return the bounds of a column over two parts of a file.
+
+    A part without bounds makes the result unknown, unless it has none because it is all null.
+    """
+    parts = [
+        bounds
+        for bounds, rows in ((first, first_rows), (second, second_rows))
+        if bounds.nulls < rows
+    ]
+    lows = [bounds.low for bounds in parts if bounds.low is not None]
+    highs = [bounds.high for bounds in parts if bounds.high is not None]
+    return Bounds(
+        min(lows) if parts and len(lows) == len(parts) else None,
+        max(highs) if parts and len(highs) == len(parts) else None,
+        first.nulls + second.nulls,
+    )
+
+
 def bound_of(scalar: pa.Scalar) -> Bound:
     """Encode a value as bounds store it: as days, microseconds, an unscaled decimal, or itself."""
     if isinstance(scalar, pa.Date32Scalar | pa.TimestampScalar):

@@ -22,6 +22,7 @@ from txstore.records.rejects import Rejected
 from txstore.records.sizes import slices
 from txstore.spark_engine.failures import reported_to_driver
 from txstore.storage.files.datafiles import TopicFiles
+from txstore.storage.files.large_files import stage_large
 from txstore.storage.files.staging import Stager, compaction_key
 
 OUTPUT_COLUMNS = "block int, partition int, task int, sequence long, content binary"
@@ -87,9 +88,8 @@ class Destination:
 
     def stage_tables(self, tables: Iterable[pa.Table], partition: int | None, task: int) -> Report:
         """Write tables that have the topic's file schema already, and report their files."""
-        stager = self.stager(task)
-        stager.add(tables, partition)
-        return Report(stager.files(), stager.has_ignored_tombstones)
+        keyless_partition = self.keyless_partition + task
+        return Report(*stage_large(self.topic_files, tables, partition, keyless_partition))
 
 
 class _Sieve:

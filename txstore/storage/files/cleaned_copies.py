@@ -11,11 +11,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from txstore.protocol import paths
-from txstore.protocol.columns import Bounds, Statistics
+from txstore.protocol.columns import Statistics
 from txstore.records.schema import file_schema
-from txstore.records.statistics import statistics_of
+from txstore.records.statistics import statistics_after
 from txstore.storage.files.datafiles import TopicFiles
-from txstore.storage.files.rewriting import widened
 from txstore.storage.parquet import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer, write_groups
 
 
@@ -46,9 +45,7 @@ def write_cleaned_copy(
                 for records in chain([first], tables):
                     table = pa.Table.from_arrays(records.columns, schema=schema)
                     write_groups(writer, table, ROW_GROUP_BYTES, ROW_GROUP_ROWS)
-                    for column, bounds in statistics_of(table, settings.columns).items():
-                        earlier = statistics.get(column, Bounds(None, None, 0))
-                        statistics[column] = widened(earlier, rows, bounds, table.num_rows)
+                    statistics = statistics_after(statistics, rows, table, settings.columns)
                     rows += table.num_rows
             size = sink.tell()
         return CleanedCopy(name, size, rows, statistics)

@@ -5,7 +5,8 @@ pickled, and a correction that was given a Spark DataFrame runs them on the exec
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -25,7 +26,7 @@ from txstore.storage.files.datafiles import Offsets, TopicFiles
 from txstore.storage.files.latest import is_among, scan_latest
 from txstore.storage.files.scanner import Query, concat, scan
 from txstore.storage.files.staging import Stager, as_tombstones
-from txstore.storage.parquet import encode_parquet
+from txstore.storage.parquet import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer, write_groups
 from txstore.storage.storage import Storage
 
 CopyAs = Literal["record", "retraction", "tombstone"]
@@ -148,12 +149,25 @@ def withdraw(
 def duplicate(topic_files: TopicFiles, file: DataFile) -> DataFile:
     """Stage a staged file's records again, under a new name that is just as old."""
     storage = topic_files.storage
-    with topic_files.open(file) as parquet:
-        table = storage.retry(lambda: parquet.read(use_threads=False))
-    name = paths.file_name(paths.begun_micros(file.name) or 0, storage.runtime.token())
-    data = encode_parquet(table, name, topic_files.settings.compression)
-    storage.put(topic_files.key_for(file.partition, name), data)
-    return replace(file, name=name, size=len(data))
+
+    def attempt() -> DataFile:
+        name = paths.file_name(paths.begun_micros(file.name) or 0, storage.runtime.token())
+        key, compression = (
+            topic_files.key_for(file.partition, name),
+            topic_files.settings.compression,
+        )
+        with topic_files.open(file) as parquet, storage.backend.create(key) as sink:
+            groups = map(
+                partial(parquet.read_row_group, use_threads=False), range(parquet.num_row_groups)
+            )
+            first = next(groups)
+            with parquet_writer(sink, first.schema, name, compression, first) as writer:
+                for group in chain([first], groups):
+                    write_groups(writer, group, ROW_GROUP_BYTES, ROW_GROUP_ROWS)
+            return replace(file, name=name, size=sink.tell())
+
+    storage.check_writable()
+    return storage.retry(attempt)
 
 
 def _in_bulk(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from txstore.protocol.columns import Bounds, Statistics
+from txstore.protocol.columns import Statistics
 from txstore.protocol.topic import DataFile, Settings, StoredOrigins
 from txstore.protocol.upkeep.rewrites import Step
 from txstore.records.schema import file_schema, restore
-from txstore.records.statistics import statistics_of
+from txstore.records.statistics import statistics_after
 from txstore.records.system_columns import (
     COMMITTED_AT,
     MARKER_OFFSET,
@@ -215,9 +215,8 @@ class _Summary:
         if not self._rows:
             self._start = int(offsets[0])
             self._stored = StoredOrigins(self._start)
-        for name, bounds in statistics_of(table, self._settings.columns).items():
-            earlier = self._statistics.get(name, Bounds(None, None, 0))
-            self._statistics[name] = widened(earlier, self._rows, bounds, table.num_rows)
+        columns = self._settings.columns
+        self._statistics = statistics_after(self._statistics, self._rows, table, columns)
         if count := int(np.searchsorted(offsets, self._step.stable_end)):
             self._stored = _extended(self._stored, table.slice(0, count))
         self._rows += table.num_rows
@@ -239,25 +238,6 @@ class _Summary:
             retractions=self._retractions.summary(self._rows),
             columns_version=self._settings.columns_version,
         )
-
-
-def widened(first: Bounds, first_rows: int, second: Bounds, second_rows: int) -> Bounds:
-    """Return the bounds of a column over two parts of a file.
-
-    A part without bounds makes the result unknown, unless it has none because it is all null.
-    """
-    parts = [
-        bounds
-        for bounds, rows in ((first, first_rows), (second, second_rows))
-        if bounds.nulls < rows
-    ]
-    lows = [bounds.low for bounds in parts if bounds.low is not None]
-    highs = [bounds.high for bounds in parts if bounds.high is not None]
-    return Bounds(
-        min(lows) if parts and len(lows) == len(parts) else None,
-        max(highs) if parts and len(highs) == len(parts) else None,
-        first.nulls + second.nulls,
-    )
 
 
 def _extended(stored: StoredOrigins, table: pa.Table) -> StoredOrigins:

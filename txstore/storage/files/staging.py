@@ -145,11 +145,8 @@ class Stager:
 
     def start_writing(self) -> set[int]:
         """Start writing what is buffered, and return all the partitions that have records."""
-        parts: dict[int, list[pa.Table]] = {}
-        for partition, table in self._partitioned():
-            parts.setdefault(partition, []).append(table)
         started = []
-        for partition, tables in sorted(parts.items()):
+        for partition, tables in self._buffer_by_partition():
             name = self._topic_files.new_name()
             write = partial(_write_file, self._topic_files, partition, name, tables)
             started.append(
@@ -207,17 +204,26 @@ class Stager:
             self._pieces.append((partition, _detached(piece, size)))
             self._buffered_bytes += size
             if self._buffered_bytes >= 0.9 * BUFFER_BYTES or len(self._pieces) >= BUFFER_TABLES:
-                # Waiting for the previous buffer's writes keeps at most two buffers in memory.
-                earlier = len(self._writes)
-                self.start_writing()
-                self.early_writes = len(self._writes)
-                for _, write in self._writes[self._finished_writes : earlier]:
-                    write.result()
-                self._finished_writes = earlier
+                self._write_full_buffer()
+
+    def _write_full_buffer(self) -> None:
+        # Waiting for the previous buffer's writes keeps at most two buffers in memory.
+        earlier = len(self._writes)
+        self.start_writing()
+        self.early_writes = len(self._writes)
+        for _, write in self._writes[self._finished_writes : earlier]:
+            write.result()
+        self._finished_writes = earlier
+
+    def _buffer_by_partition(self) -> list[tuple[int, list[pa.Table]]]:
+        parts: dict[int, list[pa.Table]] = {}
+        for partition, table in self._partitioned():
+            parts.setdefault(partition, []).append(table)
+        return sorted(parts.items())
 
     def _partitioned(self) -> Iterator[tuple[int, pa.Table]]:
         for partition, pieces in groupby(self._pieces, key=lambda piece: piece[0]):
-            table = _concat([table for _, table in pieces])
+            table = joined([table for _, table in pieces])
             if partition is None:
                 count = self._key_counts.count_for(self.settings)
                 yield from split(table, self.settings.key, count)
@@ -228,7 +234,7 @@ class Stager:
 def _write_file(
     topic_files: TopicFiles, partition: int, name: str, tables: list[pa.Table]
 ) -> DataFile:
-    table, settings = _concat(tables), topic_files.settings
+    table, settings = joined(tables), topic_files.settings
     data = encode_parquet(table, name, settings.compression)
     topic_files.storage.put(topic_files.key_for(partition, name), data)
     statistics = statistics_of(table, settings.columns)
@@ -291,6 +297,6 @@ def _detached(table: pa.Table, size_bytes: int) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def _concat(tables: list[pa.Table]) -> pa.Table:
-    # Tombstones have one more column, and a topic may gain columns during a transaction.
+def joined(tables: list[pa.Table]) -> pa.Table:
+    """Join buffered tables. Tombstones have one more column, and a topic may gain others."""
     return tables[0] if len(tables) == 1 else pa.concat_tables(tables, promote_options="default")
