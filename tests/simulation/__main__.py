@@ -1,6 +1,7 @@
 """Run the seeded simulator. A seed always gives the same run, so a failure can be replayed."""
 
 import argparse
+import gc
 import multiprocessing
 import sys
 import time
@@ -50,7 +51,7 @@ def _outcomes(run, seeds, jobs):
     if jobs == 1:
         yield from map(run, seeds)
         return
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), gc.freeze) as pool:
         yield from pool.map(run, seeds, chunksize=20)
 
 

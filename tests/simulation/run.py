@@ -13,10 +13,11 @@ from tests.simulation.sharing import SharingPlot
 from tests.simulation.shortcuts import open_data_files_once, skip_log_parquet
 from tests.simulation.world import World
 from txstore import StorageError
+from txstore.client.producing import pacing
 from txstore.maintenance import erasure
 from txstore.protocol.upkeep import merging
 from txstore.storage.files import staging
-from txstore.storage.log import lists, log, turns
+from txstore.storage.log import lists, log, shared_reads, turns
 
 WORKLOADS = ("both", "appends", "corrections", "restores", "workers", "sharing", "feeds")
 """With "both", every fourth seed has corrections, every tenth a store that is changed, every tenth
@@ -75,6 +76,11 @@ class _Run:
         """That of an actor being one more thread of the last process, if that is still alive."""
         self._last_client = None
         world.tune(turns, PATIENCE_SECONDS=random.choice((0.01, 1)))
+        world.tune(shared_reads, PATIENCE_SECONDS=random.choice((0.01, 1)))
+        # Requests take a millisecond here, and there are few producers to be each other's rivals.
+        world.tune(
+            pacing, SLOT_REQUESTS=random.choice((2.5, 100)), CARRY_RIVALS=random.choice((1, 6))
+        )
         world.tune(log, CHECKPOINT_ENTRIES=random.choice((2, 3, 5, 8, 32)), GAP_ENTRIES=8)
         world.tune(
             lists, JOIN_AT_LISTS=random.choice((2, 4)), FULL_LIST_ROWS=random.choice((6, 99))

@@ -10,6 +10,7 @@ _MET = "whoever_an_orphan_holds_back_aborts_it_at_once"
 _READ_ONLY = "a_read_only_reader_takes_an_orphan_as_aborted"
 _SEARCH = "status_fence_and_recover_find_what_no_state_log_lists"
 _RESTORE = "a_restore_that_takes_an_unchecked_marker_is_noticed"
+_CARRIED = "an_append_carries_the_markers_of_prepared_commits_in_their_order"
 _GAP = "a_marker_in_a_gap_is_written_again_"
 
 SHORT_COMMIT_MUTANTS = [
@@ -137,9 +138,8 @@ SHORT_COMMIT_MUTANTS = [
     _rule(
         "an append first aborts its id's orphan",
         "client.producing.appending:append",
-        "[writer], lambda state: plan(state.head), put_off)",
-        "[writer], lambda state: plan(state.head), put_off)\n"
-        "    write._plan = lambda state: plan(state.head)",
+        "writers, decide, put_off)",
+        "writers, decide, put_off)\n    write._plan = decide",
         _SUCCESSOR,
         'assert _is_stable(story, "t")',
     ),
@@ -391,5 +391,37 @@ SHORT_COMMIT_MUTANTS = [
         "pass",
         "a_command_whose_thread_has_given_up_is_not_decided_again",
         'assert story.admin.store.transactions()["epoch"].to_pylist() == [2, 0]',
+    ),
+    _rule(
+        "carried markers are in commit order",
+        f"{_EPOCH}.markings_to_carry",
+        "markings(topic, rivals)",
+        "markings(topic, rivals[::-1])",
+        _CARRIED,
+        "inconsistent commit order",
+    ),
+    _rule(
+        "an append takes its offsets after the markers that it carries",
+        "client.producing.appending:append",
+        "log.preview(state, marked).head",
+        "state.head",
+        _CARRIED,
+        "inconsistent offsets",
+    ),
+    _rule(
+        "a carried marker aborts its id's orphan first",
+        "client.producing.appending:append",
+        "for marker, _ in carried",
+        "for marker, _ in ()",
+        "a_carried_marker_aborts_its_id_s_orphan_first",
+        'assert _is_stable(story, "t")',
+    ),
+    _rule(
+        "a thread shares only a reading that began after its call",
+        "storage.log.shared_reads:SharedRead.__call__",
+        "latest is not earlier",
+        "True",
+        "a_thread_does_not_share_a_reading_from_before_its_call",
+        'assert story.read("t", "read_uncommitted") == first.ids["t"]',
     ),
 ]

@@ -17,7 +17,7 @@ from txstore.client.logs import Logs
 from txstore.client.targets import Markers, TargetWrite, write_markers
 from txstore.errors import StorageError, TxStoreError
 from txstore.protocol import transactions
-from txstore.protocol.appends import plan_markers
+from txstore.protocol.appends import Marking, plan_markers
 from txstore.protocol.offsets import ConsumerGroup, plan_group_marker
 from txstore.protocol.paths import is_older
 from txstore.protocol.producers import Marker, Writer
@@ -128,6 +128,8 @@ class Coordinator:
         self.group = group
         self.storage = logs.storage
         self.log = logs.state_log(group)
+        self.started_ids: set[str] = set()
+        """The ids that this client has taken."""
         self._logs = logs
         self._begin_check = logs.witnesses.begin_check
         self._now = logs.storage.runtime.now_micros
@@ -158,6 +160,7 @@ class Coordinator:
                 may_commit_short=may_commit_short,
             )
 
+        self.started_ids.add(transactional_id)
         check = self._begin_check()
         return self.finish(self._run(plan, check), transactional_id, check)
 
@@ -303,6 +306,14 @@ class Coordinator:
         """Do as `mark` does, but leave the floor checks to whoever needs them."""
         return Markers.written(self.storage.runtime, self._marker_writes(head, row), check)
 
+    def markings(self, topic: str, rows: Sequence[Row]) -> list[Marking]:
+        """Return the markers that some prepared transactions have in one topic."""
+        return [
+            (self._marker(row), row.targets.topics[topic])
+            for row in rows
+            if topic in row.targets.topics
+        ]
+
     def complete_soon(
         self, transactional_id: str, number: int, markers: Markers, check: Check, *, linger: bool
     ) -> None:
@@ -311,6 +322,12 @@ class Coordinator:
         self._deferred[transactional_id] = _Deferred(number, now_seconds, markers)
         if not (linger and self._start_lingering()):
             self.complete_deferred([transactional_id], check)
+
+    def put_off_complete(self, transactional_id: str, seconds: float) -> None:
+        """Let an id's Complete row wait so much longer, for a commit that has been begun."""
+        if deferred := self._deferred.get(transactional_id):
+            since_seconds = self.storage.runtime.monotonic() + seconds
+            self._deferred[transactional_id] = deferred._replace(since_seconds=since_seconds)
 
     def keep_complete_for_next(self, transactional_id: str, number: int) -> None:
         """Leave a transaction's Complete row to the entry that its producer is about to write."""
@@ -377,11 +394,7 @@ class Coordinator:
         ]
 
     def _topic_markers(self, topic: str, rows: Sequence[Row]) -> TargetWrite[Topic]:
-        markers = [
-            (self._marker(row), row.targets.topics[topic])
-            for row in rows
-            if topic in row.targets.topics
-        ]
+        markers = self.markings(topic, rows)
         return TargetWrite(
             self._logs,
             self._logs.topic(topic),

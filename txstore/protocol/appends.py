@@ -12,6 +12,9 @@ from txstore.errors import Advice, NotFoundError, TransactionAbortedError
 from txstore.protocol.producers import Marker, Writer, check_horizon
 from txstore.protocol.topic import Appended, DataFile, Marked, Settings, Topic, oldest_micros
 
+Marking = tuple[Marker, Sequence[int]]
+"""A transaction's marker, and the partitions that it has registered in one topic."""
+
 
 def settings_of(topic: Topic, name: str) -> Settings:
     """Return a topic's settings if it exists under exactly this name."""
@@ -82,7 +85,7 @@ def plan_append(
     return [Appended(writer, sequence, max(at_micros, topic.last_stamp_micros + 1), tuple(placed))]
 
 
-def plan_markers(topic: Topic, markers: Sequence[tuple[Marker, Sequence[int]]]) -> list[Marked]:
+def plan_markers(topic: Topic, markers: Sequence[Marking]) -> list[Marked]:
     """Write transactions' markers in the order given, each in all its registered partitions."""
     ends = [partition.end for partition in topic.partitions]
     planned = []

@@ -151,9 +151,9 @@ def a_closed_transaction_is_remembered_past_every_vacuum(story):
 def markers_follow_the_order_of_commits(story):
     story.topics("t")
     a, producer = story.producer("a")
-    first = staged(producer, t="x")
+    first, second = staged(producer, t="x"), flushed(story.producer("b")[1], t="y")
     story.pause(a, first.commit, after=journal_row("commit")).kill()
-    second = committed(story.producer("b")[1], t="y")
+    second.commit()
     consumer = story.consumer(story.admin, "t", order="commit")
     assert consumer.poll() == first.ids["t"] + second.ids["t"]
 

@@ -9,12 +9,13 @@ from functools import partial
 
 from txstore.client.client import Client
 from txstore.client.targets import TargetWrite
-from txstore.protocol.appends import plan_append
+from txstore.protocol.appends import Marking, plan_append, plan_markers
 from txstore.protocol.paths import is_older
 from txstore.protocol.producers import Span, Writer
 from txstore.protocol.registrations import Registration
-from txstore.protocol.topic import DataFile, Settings, Topic
+from txstore.protocol.topic import DataFile, Settings, Topic, TopicAction
 from txstore.storage.files.datafiles import TopicFiles
+from txstore.storage.log.checkpoints import LogState
 from txstore.storage.log.witnesses import Check
 
 
@@ -49,8 +50,12 @@ def append(
     files: Sequence[DataFile],
     check: Check | None = None,
     put_off: Registration | None = None,
+    carried: Sequence[Marking] = (),
 ) -> Mapping[int, Span]:
-    """Add staged files to their topic with one log entry, and return the offsets they took."""
+    """Add staged files to their topic with one log entry, and return the offsets they took.
+
+    `carried` are other transactions' markers, which go into the same entry if they are missing.
+    """
     plan = partial(
         plan_append,
         staged_for=settings,
@@ -60,5 +65,12 @@ def append(
         at_micros=client.runtime.now_micros(),
     )
     log = client.logs.topic(settings.name)
-    write = TargetWrite(client.logs, log, [writer], lambda state: plan(state.head), put_off)
+
+    def decide(state: LogState[Topic]) -> Sequence[TopicAction]:
+        marked = plan_markers(state.head, carried) if carried else []
+        appended = plan(log.preview(state, marked).head)
+        return [*marked, *appended] if appended else []
+
+    writers = [writer, *(marker.writer for marker, _ in carried)]
+    write = TargetWrite(client.logs, log, writers, decide, put_off)
     return write.run(check).producers.known[writer.producer_id].offsets

@@ -78,7 +78,7 @@ class CommitSteps:
 
     def check(self) -> Check:
         """Return this call's check of the store, which all its steps share. The first begins it."""
-        self._check = self._check or self._client.logs.witnesses.begin_check()
+        self._check = self._check or self._client.logs.witnesses.begin_check(is_shared=True)
         return self._check
 
     def add_consumed(self, group: str, spans: Mapping[str, Sequence[Any]]) -> None:
@@ -226,7 +226,8 @@ class CommitSteps:
         if contributions:
             spans = append_guarded(*arguments, contributions, self.check(), self._put_off)
         else:
-            spans = append(*arguments, self.check(), self._put_off)
+            carried = self._epoch.markings_to_carry(settings.name) if self._put_off else []
+            spans = append(*arguments, self.check(), self._put_off, carried)
         if not files:
             return
         self._topic_appends[settings.name] = sequence + 1

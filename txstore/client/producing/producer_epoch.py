@@ -13,8 +13,10 @@ from functools import partial
 
 from txstore.client.client import Client
 from txstore.client.producing.life_cycle import LifeCycle
+from txstore.client.producing.pacing import Pacing
 from txstore.client.targets import Markers, TargetLog, abort_orphan, is_orphan
 from txstore.errors import CommitUnknownError, InvalidStateError, ProducerFencedError, StorageError
+from txstore.protocol.appends import Marking
 from txstore.protocol.producers import Writer
 from txstore.protocol.registrations import Targets
 from txstore.protocol.state_log import TransactionGroup
@@ -51,6 +53,8 @@ class ProducerEpoch:
         self.transactional_id = transactional_id
         self.timeout_micros = round(timeout_seconds * 1e6)
         self._next_number = self.started.next_number
+        self._has_slow_requests = client.storage.backend.has_slow_requests
+        self._pacing = Pacing(client.logs, self.coordinator, transactional_id)
         self._markers = Markers(client.runtime)
         """Those of the last commit."""
         self._is_closed = False
@@ -77,9 +81,23 @@ class ProducerEpoch:
             self._fence = copy(error)
             raise
 
+    def give_way(self) -> None:
+        """Pause before a short commit, if other processes are crowding the bucket."""
+        if self._has_slow_requests:
+            self._pacing.before_commit()
+
     def look_for_fence(self) -> None:
         """Raise if the id has been taken, so that a short commit does not append in vain."""
-        check_epoch(self.coordinator.log.glance().head, self._ref(self._next_number))
+        log = self.coordinator.log
+        state = log.shared_glance() if self._has_slow_requests else log.glance()
+        check_epoch(state.head, self._ref(self._next_number))
+
+    def markings_to_carry(self, topic: str) -> list[Marking]:
+        """Return the markers of rivals' commits that a short commit's append writes for them."""
+        # The id's own last commit has its markers, as `confirm_markers` has seen to.
+        commits = self.coordinator.log.known().head.prepared_commits()
+        rivals = [row for row in commits if row.transactional_id != self.transactional_id]
+        return self.coordinator.markings(topic, rivals)
 
     def confirm_markers(self, check: Check) -> None:
         """Make sure of the last commit's markers, before the next transaction writes anything."""
@@ -127,8 +145,9 @@ class ProducerEpoch:
         row, runtime = head.ids[self.transactional_id].row, self.client.runtime
         if row.number == ref.number and row.is_prepared:
             # On a disk the rest takes a moment, and a program may go on to copy the folder.
-            puts_off = self.may_commit_short and self.client.storage.backend.has_slow_requests
+            puts_off = self.may_commit_short and self._has_slow_requests
             if puts_off:
+                self._pacing.before_markers(head, row)
                 self._markers = self.coordinator.mark_unchecked(head, row, check)
             else:
                 self.coordinator.mark(head, row, check)

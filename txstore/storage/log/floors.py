@@ -29,6 +29,7 @@ class Floors:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._newest: tuple[int, dict[str, int]] = (0, {})
+        self._fetch_seconds: tuple[float, ...] = (0.0,)
         self.witnesses = Witnesses(storage)
         """What the client has seen of the store: these floors, and the logs that use them."""
 
@@ -38,7 +39,16 @@ class Floors:
 
     def fetch(self, log: str) -> int:
         """Return a log's floor as of some moment after this call began."""
-        return self._refresh()[1].get(log, 0)
+        began_seconds = self._storage.runtime.monotonic()
+        floors = self._refresh()[1]
+        elapsed_seconds = self._storage.runtime.monotonic() - began_seconds
+        self._fetch_seconds = (*self._fetch_seconds[-4:], elapsed_seconds)
+        return floors.get(log, 0)
+
+    @property
+    def request_seconds(self) -> float:
+        """How long a small request takes at present: the median of the last few floor checks."""
+        return sorted(recent := self._fetch_seconds)[(len(recent) - 1) // 2]
 
     def publish(self, wanted: Mapping[str, int]) -> dict[str, int]:
         """Raise some logs' floors, each to a number that has a checkpoint. Return all floors."""

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 from txstore.errors import CorruptStoreError, NotFoundError, TxStoreError
@@ -23,6 +24,8 @@ from txstore.storage.log.checkpoints import Checkpoints, LogState
 from txstore.storage.log.entries import Entry, Layout
 from txstore.storage.log.floors import Floors
 from txstore.storage.log.lists import ListMissingError
+from txstore.storage.log.read_ahead import ReadAhead
+from txstore.storage.log.shared_reads import SharedRead
 from txstore.storage.log.tentative import Tentative, starting_at
 from txstore.storage.log.turns import Turns
 from txstore.storage.log.update import Update
@@ -38,7 +41,6 @@ CHECKPOINT_ENTRIES = 32
 """The writer of each entry whose number is a multiple of this also writes a checkpoint."""
 GAP_ENTRIES = 256
 """How far past the end an opening client looks for entries that should not be there."""
-READ_AHEAD_ENTRIES = 8
 RECHECK_SECONDS = 30.0
 """How long a reader goes without looking whether the store has been changed under it."""
 
@@ -67,9 +69,10 @@ class Log(Generic[H, A]):
         self._checked_at_seconds = storage.runtime.monotonic()
         self.is_shared = False
         """Whether this client's last write found that others are writing too."""
-        self._catch_up_entries = 2
-        """How many entries it then asks for at once: a few more than it found last time."""
+        self._read_ahead = ReadAhead(storage.runtime)
         self.turns = Turns(self, storage.runtime)
+        self.shared_glance = SharedRead(storage.runtime, self.glance)
+        """Does as `glance` does, with one reading for all the threads that are waiting."""
 
     def known(self, max_age_seconds: float = math.inf) -> LogState[H]:
         """Return a state that was true once, with no request unless it is too old."""
@@ -274,19 +277,16 @@ class Log(Generic[H, A]):
     def follow(self, tentative: Tentative[H]) -> Tentative[H]:
         """Read and apply entries up to the end of the log, or up to one with a problem."""
         is_slow, first = self._storage.backend.has_slow_requests, tentative.state.number
-        width = self._catch_up_entries if is_slow and self.is_shared else 1
+        widths = self._read_ahead.widths(is_shared=self.is_shared) if is_slow else repeat(1)
         while not tentative.problem:
-            numbers = range(tentative.state.number + 1, tentative.state.number + 1 + width)
+            numbers = range(tentative.state.number + 1, tentative.state.number + 1 + next(widths))
             gets = [partial(self._storage.get, self.layout.entry_key(number)) for number in numbers]
             for data in parallel(self._storage.runtime, gets):
                 if data is None or (tentative := self._apply(tentative, data)).problem:
-                    found = tentative.state.number - first
-                    self._catch_up_entries = min(found + 2, READ_AHEAD_ENTRIES)
+                    self._read_ahead.note_end(tentative.state.number - first)
                     return tentative
             if any(self._is_far_from_base(tentative.state, number) for number in numbers):
                 tentative = self._skip_ahead(tentative)
-            if is_slow:
-                width = min(2 * width, READ_AHEAD_ENTRIES)
         return tentative
 
     def _is_far_from_base(self, state: LogState[H], number: int) -> bool:

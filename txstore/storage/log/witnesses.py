@@ -17,6 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 from txstore.protocol import paths
+from txstore.storage.log.shared_reads import SharedRead
 from txstore.storage.runtime import Task, parallel
 from txstore.storage.storage import Storage, prove_put_if_absent
 
@@ -57,6 +58,7 @@ class Witnesses:
         self._earlier: list[Witness] = []
         self._lost_key: str | None = None
         self._has_proof = storage.has_put_if_absent
+        self._shared_check = SharedRead(storage.runtime, self.check_before_writing)
 
     def tick(self) -> int:
         """Return a number that is higher than any returned before."""
@@ -99,10 +101,14 @@ class Witnesses:
             prove_put_if_absent(self._storage)
             self._has_proof = True
 
-    def begin_check(self) -> Check:
-        """Start `check_before_writing`, so that its requests overlap the caller's uploads."""
+    def begin_check(self, *, is_shared: bool = False) -> Check:
+        """Start `check_before_writing`, so that its requests overlap the caller's uploads.
+
+        A shared check serves all the threads that are waiting for one, and so may begin later.
+        """
         if self._storage.backend.has_slow_requests:
-            return self._storage.runtime.spawn(self.check_before_writing)
+            check = self._shared_check if is_shared else self.check_before_writing
+            return self._storage.runtime.spawn(check)
         self.check_before_writing()
         return PASSED
 
