@@ -158,13 +158,24 @@ def test_nanoseconds_are_refused_unless_they_are_to_be_rounded(path, options, is
     assert micros.to_pylist() == [0, 1, 2, -1, 123_456]
 
 
+def write_int96(path, day, nanoseconds):
+    table = pa.table({"at": [datetime.combine(day, time(1), UTC)]})
+    pq.write_table(table, path, compression="none", **INT96)
+    hour, wanted = (n.to_bytes(8, "little", signed=True) for n in (3600 * 10**9, nanoseconds))
+    path.write_bytes(path.read_bytes().replace(hour, wanted))
+
+
+def test_the_last_int96_nanosecond_of_9999_can_be_rounded(path):
+    write_int96(path, date.max, 86_400 * 10**9 - 1)
+
+    rounded = whole(path, round_nanoseconds=True)["at"].to_pylist()
+
+    assert rounded == [datetime.max.replace(tzinfo=UTC)]
+
+
 @pytest.mark.parametrize("rounds", [False, True])
 def test_int96_with_a_negative_time_of_day_is_refused(path, rounds):
-    times = [datetime(1970, 1, 1, 1, tzinfo=UTC)]
-    pq.write_table(pa.table({"at": times}), path, compression="none", **INT96)
-    hour = (3600 * 10**9).to_bytes(8, "little")
-    before = (-3600 * 10**9).to_bytes(8, "little", signed=True)
-    path.write_bytes(path.read_bytes().replace(hour, before))
+    write_int96(path, date(1970, 1, 1), -3600 * 10**9)
 
     with pytest.raises(SchemaError, match='row 1: column "at" has a malformed INT96 time'):
         whole(path, round_nanoseconds=rounds)

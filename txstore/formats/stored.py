@@ -194,9 +194,9 @@ class StoredColumn:
     def _check_int96(self, micros: pa.Array, nanoseconds: pa.Array, name: str) -> None:
         # Both sides overflow alike, so they are equal unless digits were cut off.
         finer = micros.filter(pc.not_equal(pc.multiply(micros, 1000), nanoseconds)).to_numpy()
-        # A writer that has nanoseconds cannot reach so far. Such a value is a time before 1970
-        # with a negative time of day, which Arrow reads 584 years too late.
-        if (np.abs(finer) > 2**63 // 1000).any():
+        # Arrow reads a time before 1970 with a negative time of day 584 years too late, and with
+        # stray nanoseconds. From 1678 on, that puts it where no count of nanoseconds can reach.
+        if ((finer > 2**63 // 1000) & (finer < 2**64 // 1000)).any():
             raise refusal(
                 name,
                 "has a malformed INT96 time, as older versions of pyarrow write those before 1970. "
