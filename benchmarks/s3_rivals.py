@@ -77,7 +77,7 @@ _SHARE = "% of an even share"
 
 
 def run_s3_rivals(run: Run) -> Findings:
-    processes, threads, seconds = run.size((16, 64, 8.0), (2, 8, 0.5))
+    processes, threads, seconds = run.size((16, 64, 15.0), (2, 8, 0.5))
     with slow_bucket() as bucket, installed_release() as release, ExitStack() as stack:
 
         def fleet(source: Release) -> list[Interpreter]:
@@ -99,7 +99,8 @@ def run_s3_rivals(run: Run) -> Findings:
         samples = run.interleave(
             {name: partial(trial, seconds=seconds) for name, trial in trials.items()},
             rounds=3,
-            warm_up={name: partial(trial, seconds=0.01) for name, trial in trials.items()},
+            # Three of the contenders use every process and library between them.
+            warm_up={name: partial(trials[name], seconds=0.01) for name in list(trials)[:3]},
         )
     new, old, delta, threaded, one = (samples.series(name, RATE) for name in trials)
     least = min(samples.of(many, "least share"))

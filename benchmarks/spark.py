@@ -9,20 +9,24 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from benchmarks import spark_rows
-from benchmarks.harness import Measures, Run, check, scratch, timed
+from benchmarks.harness import Measures, Run, Trial, check, scratch, timed
 from benchmarks.records import Digest
 from benchmarks.results import Findings, Row, at_most
 from benchmarks.spark_rows import PARTITIONS, ROWS_ARE, TOPIC, digest, totals
 from tests.support.tools import spark_jars
 from txstore import Store
 
-PARTITION_BY, UNSORTED = "`write.partitionBy(…).parquet`", "`partitionBy` with 8 open writers"
+PARTITION_BY, OWN_WRITER = "`write.partitionBy(…).parquet`", "Spark's own writer with Kafka's hash"
 DELTA, PARQUET = "delta-spark", "plain Parquet of the committed rows"
-UNSORTED_DELTA = "delta-spark with 8 open writers"
+UNLIMITED = "txstore, with no limit on a batch's bytes"
 PRUNED, JOINED = "txstore", "txstore, `prune=False`"
 COMMITTED, UNCOMMITTED = "read_committed", "read_uncommitted"
 
-_OPEN_WRITERS = "spark.sql.maxConcurrentOutputFileWriters"
+_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
+_SPARKS_HASH = "hash(account)"
+# This one has Kafka's seed, and takes only text.
+_MURMUR2 = "org.apache.commons.codec.digest.MurmurHash2"
+_KAFKAS_HASH = f"int(java_method('{_MURMUR2}', 'hash32', account)) & {2**31 - 1}"
 _CLEAN_TOPIC = "clean"
 
 
@@ -30,28 +34,36 @@ def run_spark_write(run: Run) -> Findings:
     _require_delta()
     count = run.size(10_000_000, 20_000)
     with spark_rows.session() as spark:
-        source = spark_rows.rows(spark, 0, count).cache()
-        expected = digest(source)
-        samples = run.interleave(
-            {
-                "txstore": partial(_write_topic, source, expected),
-                PARTITION_BY: partial(_write_table, source, expected, "parquet", 0),
-                UNSORTED: partial(_write_table, source, expected, "parquet", PARTITIONS),
-                DELTA: partial(_write_table, source, expected, "delta", 0),
-                UNSORTED_DELTA: partial(_write_table, source, expected, "delta", PARTITIONS),
-            },
-            rounds=10,
-        )
+
+        def trials(rows: int) -> dict[str, Trial]:
+            source = spark_rows.rows(spark, 0, rows).cache()
+            given = (source, digest(source))
+            return {
+                "txstore": partial(_write_topic, *given),
+                UNLIMITED: partial(_write_topic, *given, batch_bytes=2**31 - 1),
+                PARTITION_BY: partial(_write_table, *given, "parquet", _SPARKS_HASH),
+                OWN_WRITER: partial(_write_table, *given, "parquet", _KAFKAS_HASH),
+                DELTA: partial(_write_table, *given, "delta", _SPARKS_HASH),
+            }
+
+        samples = run.interleave(trials(count), rounds=10, warm_up=trials(count // 5))
     work = f"Spark writing {count:,} rows to {PARTITIONS} keyed partitions"
-    ours, parquet = samples.series("txstore", "s"), at_most(0.9, "≤ 0.9 of the time")
-    delta = at_most(0.7, "≤ 0.7")
-    targets = {PARTITION_BY: parquet, UNSORTED: parquet, DELTA: delta, UNSORTED_DELTA: delta}
+    ours, unlimited, plain, own, delta = (samples.series(name, "s") for name in samples.rounds)
+    files = max(samples.of("txstore", "files"))
+    sizes = [samples.series(name, "MB") for name in ("txstore", PARTITION_BY)]
+    shortfalls = [f"{files} files"] if files > 32 else []
     return Findings(
-        [Row(work, ours, samples.series(name, "s"), "no", goal) for name, goal in targets.items()],
-        [samples.figure(name, "files") for name in samples.rounds],
-        f"{ROWS_ARE} The source is cached, and each write is to a new table. The peers partition "
-        "by Spark's own hash of the key, without a shuffle. Each is timed as it comes, "
-        f"when it sorts each task's rows, and with `{_OPEN_WRITERS}` raised, when it does not.",
+        [
+            Row(work, ours, plain, "no", at_most(0.85, "≤ 0.85, in at most 32 files"), shortfalls),
+            Row("The bytes of that write", *sizes, "no", at_most(1.05, "≤ 1.05")),
+            Row(work, ours, delta, "no", at_most(0.7, "≤ 0.7")),
+            Row(work, ours, own, "no"),
+            Row(f"{work}, with no limit on a batch's bytes", unlimited, plain, "no"),
+        ],
+        [samples.figure(name, "files") for name in ("txstore", PARTITION_BY)],
+        f"{ROWS_ARE} The source is cached, and each write is to a new table. The peers do not "
+        "shuffle, and partition by Spark's own hash of the key unless they are said to use "
+        f"Kafka's. The limit on a batch's bytes is `{_BATCH_BYTES}`.",
     )
 
 
@@ -115,23 +127,30 @@ def _require_delta() -> None:
         raise RuntimeError("Spark's JARs for Delta are not installed: run `make tools`.")
 
 
-def _write_topic(source: DataFrame, expected: Digest) -> Measures:
-    with scratch() as folder:
-        store = spark_rows.create_topic(folder, source.sparkSession)
-        seconds, _ = timed(partial(spark_rows.write, store, source))
-        check("the topic", digest(Store(folder).read(source.sparkSession, TOPIC)), expected)
-        return {"s": seconds, "files": len(_data_files(folder))}
-
-
-def _write_table(source: DataFrame, expected: Digest, kind: str, open_writers: int) -> Measures:
+def _write_topic(source: DataFrame, expected: Digest, batch_bytes: int | None = None) -> Measures:
     spark = source.sparkSession
-    spark.conf.set(_OPEN_WRITERS, open_writers)
+    with scratch() as folder:
+        store = spark_rows.create_topic(folder, spark)
+        if batch_bytes:
+            spark.conf.set(_BATCH_BYTES, batch_bytes)
+        seconds, _ = timed(partial(spark_rows.write, store, source))
+        spark.conf.unset(_BATCH_BYTES)
+        check("the topic", digest(Store(folder).read(spark, TOPIC)), expected)
+        return {"s": seconds} | _sizes(_data_files(folder))
+
+
+def _write_table(source: DataFrame, expected: Digest, kind: str, hashed: str) -> Measures:
+    spark = source.sparkSession
     with scratch() as folder:
         table = folder / "table"
-        keyed = source.withColumn("part", F.pmod(F.hash("account"), PARTITIONS))
+        keyed = source.withColumn("part", F.pmod(F.expr(hashed), PARTITIONS))
         seconds, _ = timed(lambda: keyed.write.partitionBy("part").format(kind).save(str(table)))
         check(f"the {kind} table", digest(spark.read.format(kind).load(str(table))), expected)
-        return {"s": seconds, "files": len(list(table.glob("part=*/*.parquet")))}
+        return {"s": seconds} | _sizes(set(table.glob("part=*/*.parquet")))
+
+
+def _sizes(files: set[Path]) -> Measures:
+    return {"files": len(files), "MB": sum(file.stat().st_size for file in files) / 1e6}
 
 
 def _build_topics(spark: SparkSession, folder: Path, count: int, size: int) -> Store:
