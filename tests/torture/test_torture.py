@@ -40,6 +40,7 @@ def run(folder, *arguments):
 @pytest.mark.parametrize(
     ("backend", "minutes", "kills", "has_release"),
     [
+        ("local", 0.15, 20, False),
         pytest.param("local", 0.2, 20, True, marks=NEEDS_RELEASE),
         pytest.param("minio", 0.3, 12, False, marks=pytest.mark.minio),
     ],

@@ -81,14 +81,14 @@ class ProducerEpoch:
             self._fence = copy(error)
             raise
 
-    def give_way(self) -> None:
-        """Pause before a short commit, if other processes are crowding the bucket."""
+    def look_for_fence(self) -> None:
+        """Raise if the id has been taken, so that a short commit does not append in vain.
+
+        On a bucket this first gives way to rivals, so that the look comes just before the append.
+        """
+        log = self.coordinator.log
         if self._has_slow_requests:
             self._pacing.before_commit()
-
-    def look_for_fence(self) -> None:
-        """Raise if the id has been taken, so that a short commit does not append in vain."""
-        log = self.coordinator.log
         state = log.shared_glance() if self._has_slow_requests else log.glance()
         check_epoch(state.head, self._ref(self._next_number))
 

@@ -223,8 +223,6 @@ class TransactionManager:
         if targets == Targets() and not must_commit:
             return
         is_short = is_last and self.life.ref is None and self._epoch.may_commit_short
-        if is_short:
-            self._epoch.give_way()
         # These overlap the uploads of the last files.
         requests: list[Callable[[], object]] = (
             self._steps.before_short_commit()
