@@ -20,6 +20,27 @@ CORRECTION_MUTANTS = [
         'assert story.admin.store.read_arrow(T, start=start, retractions="apply").num_rows == 0',
     ),
     _rule(
+        "a read's filter does not hide a retraction",
+        "storage.files.scanner:_Targets._load",
+        "(RETRACTS,))",
+        "(RETRACTS,), self.filter)",
+        "a_retraction_counts_though_a_reads_filter_leaves_it_out",
+        'assert read(filters=[("_offset", "<", 2)])["key"].to_pylist() == ["b"]',
+        (
+            "storage.files.scanner:_readers",
+            "plan.window)",
+            "plan.window); targets.filter = query.filter",
+        ),
+    ),
+    _rule(
+        "a read's columns do not hide a retraction",
+        "storage.files.scanner:scan_file",
+        "if scan.hides_retractions:",
+        "if scan.hides_retractions and RETRACTS in query.columns:",
+        "a_retraction_counts_whichever_columns_are_read",
+        'assert read(columns=["key"])["key"].to_pylist() == ["b"]',
+    ),
+    _rule(
         "a read of a corrected topic takes a cut",
         "client.reading:read_current",
         "is_table and state.head.is_corrected",
@@ -132,6 +153,24 @@ CORRECTION_MUTANTS = [
         'assert attempt(scene.replacing("p", "a").commit) is not ConflictError',
     ),
     _rule(
+        "a refused correction finishes a rival's commit",
+        "client.producing.guarded_append:_past_dead_rivals",
+        "writer.transaction == error.rival",
+        "writer.transaction == error.rival and writer not in client.take_cut()[0].prepared",
+        "a_refused_correction_finishes_a_prepared_rival",
+        "assert _is_stable(story, T)",
+    ),
+    _rule(
+        "a refused correction finishes a rival's abort",
+        "client.producing.guarded_append:_past_dead_rivals",
+        "writer.transaction == error.rival",
+        "writer.transaction == error.rival and "
+        "client.take_cut()[1][writer.group].ids[writer.transactional_id].row.state "
+        "!= 'PrepareAbort'",
+        "a_correction_finishes_the_abort_of_its_rival",
+        "assert attempt(late.commit) is not ConflictError",
+    ),
+    _rule(
         "a topic's corrections come from one group",
         "protocol.guards:_check_group",
         "group not in (None, writer.group)",
@@ -226,6 +265,22 @@ CORRECTION_MUTANTS = [
         "False",
         "a_revert_of_erased_records_is_refused",
         'assert _revert(scene, "load") is InvalidStateError',
+    ),
+    _rule(
+        "a revert of records that retention took is refused",
+        "client.correcting.undoing:_Reversal.difference",
+        "(self._records, self._retractions) != expected",
+        "False",
+        "a_revert_of_expired_records_is_refused",
+        'assert _revert(scene, "load") is InvalidStateError',
+    ),
+    _rule(
+        "a revert is refused if retention took what it would bring back",
+        "client.correcting.undoing:_Reversal._undo",
+        "lowest is not None",
+        "False",
+        "a_revert_does_not_bring_back_an_expired_record",
+        'assert _revert(scene, "p") is InvalidStateError',
     ),
     _rule(
         "a revert under a later replacement is refused",
@@ -362,6 +417,20 @@ CORRECTION_MUTANTS = [
         "drafts={} if terms.copied else terms.drafts",
         "a_draft_that_was_published_as_a_copy_is_refused",
         "published twice",
+    ),
+    _rule(
+        "a copy is as old as its draft",
+        "storage.files.copying:duplicate",
+        "paths.begun_micros(file.name) or 0",
+        "storage.runtime.now_micros()",
+        "a_fresh_copy_of_a_draft_that_the_topic_has_forgotten_is_refused",
+        "published twice",
+        # The age is in the copy's name and in the append's terms, and either would refuse it.
+        (
+            "client.producing.guarded_append:append_guarded",
+            "replace(terms, ",
+            "replace(terms, drafts=dict.fromkeys(terms.drafts, at_micros), ",
+        ),
     ),
     _rule(
         "drafts that are included together are tested",

@@ -6,9 +6,11 @@ from functools import partial
 from tests.checker.corrections.recorded import Transaction
 from tests.checker.recorded import EPOCH
 from tests.simulation.scene import KEYED, Scene, T
+from tests.simulation.stories.short_commits import _is_stable
 from tests.simulation.story import TIMEOUT_SECONDS, Step, attempt, entry, journal_row
 from txstore import ConflictError, DataLossError, InvalidStateError, SnapshotExpiredError
 from txstore.protocol import corrections
+from txstore.storage.files import retraction_tally
 
 AT_ONCE = timedelta(0)
 
@@ -28,6 +30,26 @@ def a_retraction_counts_though_it_is_dated_before_a_reads_start(story):
     scene.replacing("p", "").commit()
     start = EPOCH + timedelta(microseconds=story.admin.process.now_micros(), seconds=10)
     assert story.admin.store.read_arrow(T, start=start, retractions="apply").num_rows == 0
+
+
+def _retracted_and_unlisted(story):
+    """Retract one of two records, so that only a file's `_retracts` column tells which."""
+    story.tune(retraction_tally, LISTED_SPANS=0)
+    scene = Scene(story, "ab")
+    scene.replacing("p", "", "a").commit()
+    return partial(story.admin.store.read_arrow, T)
+
+
+def a_retraction_counts_though_a_reads_filter_leaves_it_out(story):
+    read = _retracted_and_unlisted(story)
+    assert read(filters=[("_offset", "<", 2)])["key"].to_pylist() == ["b"]
+
+
+def a_retraction_counts_whichever_columns_are_read(story):
+    read = _retracted_and_unlisted(story)
+    story.admin.compact(T)
+    assert read(columns=["key", "_retracts"])["key"].to_pylist() == ["b"]
+    assert read(columns=["key"])["key"].to_pylist() == ["b"]
 
 
 def a_read_shows_a_whole_correction_though_one_partition_is_held_back(story):
@@ -151,6 +173,24 @@ def a_correction_aborts_an_overdue_rival(story):
     dead.client.process.kill()
     story.wait(2 * TIMEOUT_SECONDS)
     assert attempt(scene.replacing("p", "a").commit) is not ConflictError
+
+
+def a_refused_correction_finishes_a_prepared_rival(story):
+    scene = Scene(story, "a")
+    # Its snapshot is from before the rival's commit, so only the refusal tells it of that.
+    late, dead = scene.replacing("late", "a"), scene.replacing("dead", "a")
+    story.pause(dead.client, dead.commit, before=entry("marker", T)).kill()
+    assert attempt(late.commit) is ConflictError
+    assert _is_stable(story, T)
+
+
+def a_correction_finishes_the_abort_of_its_rival(story):
+    scene = Scene(story, "a")
+    dead = scene.replacing("dead", "a")
+    dead.flush()
+    late = scene.replacing("late", "a")
+    story.pause(dead.client, dead.abort, before=entry("marker", T)).kill()
+    assert attempt(late.commit) is not ConflictError
 
 
 def a_topic_is_corrected_from_one_transaction_group(story):

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tests.simulation.scene import Scene, T
-from tests.simulation.story import attempt
+from tests.simulation.story import attempt, entry
 from txstore import ConflictError, InvalidStateError
 
 
@@ -11,6 +11,10 @@ def _abort_after_appending(scene, draft):
     transaction = scene.including("failing", draft)
     transaction.flush()
     transaction.abort()
+
+
+def _copied(story, transaction):
+    return story.pause(transaction.client, transaction.commit, before=entry("append", T))
 
 
 def a_token_that_is_given_twice_counts_once(story):
@@ -66,6 +70,19 @@ def a_draft_that_was_published_as_a_copy_is_refused(story):
     late = scene.including("late", draft)
     scene.including("p", draft).commit()
     assert attempt(late.commit) is InvalidStateError
+
+
+def a_fresh_copy_of_a_draft_that_the_topic_has_forgotten_is_refused(story):
+    scene = Scene(story)
+    draft = scene.draft("a")
+    _abort_after_appending(scene, draft)
+    first = _copied(story, scene.including("p", draft))
+    story.wait(20)
+    late = _copied(story, scene.including("late", draft))
+    assert first.resume().records == {T: 1}
+    # The horizon comes to lie between the two copies.
+    story.admin.vacuum(10)
+    assert late.resume() is InvalidStateError
 
 
 def drafts_that_replace_the_same_records_are_not_published_together(story):

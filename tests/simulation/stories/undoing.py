@@ -1,8 +1,12 @@
 """Reverting and restoring, after other corrections and after maintenance."""
 
+from datetime import timedelta
+
 from tests.simulation.scene import KEYED, Scene, T
 from tests.simulation.story import attempt
 from txstore import InvalidStateError
+
+RETENTION = timedelta(minutes=10)
 
 
 def _revert(scene, id_, number=1, **options):
@@ -29,6 +33,22 @@ def a_revert_of_erased_records_is_refused(story):
     scene = Scene(story, "ab")
     story.admin.erase(T, "a")
     assert _revert(scene, "load") is InvalidStateError
+
+
+def a_revert_of_expired_records_is_refused(story):
+    scene = Scene(story, "ab", retention=RETENTION)
+    story.wait(2 * RETENTION.total_seconds())
+    story.admin.compact(T)
+    assert _revert(scene, "load") is InvalidStateError
+
+
+def a_revert_does_not_bring_back_an_expired_record(story):
+    scene = Scene(story, "a", retention=RETENTION)
+    story.wait(2 * RETENTION.total_seconds())
+    scene.replacing("p", "", "a").commit()
+    story.admin.compact(T)
+    assert scene.read(mode="deliver") == scene.ids, "The retraction must outlive its target."
+    assert _revert(scene, "p") is InvalidStateError
 
 
 def a_revert_under_a_later_replacement_is_refused(story):
