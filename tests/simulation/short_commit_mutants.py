@@ -74,8 +74,8 @@ SHORT_COMMIT_MUTANTS = [
     _rule(
         "a producer that sees its fence appends nothing",
         f"{_EPOCH}.look_for_fence",
-        ".glance()",
-        ".known()",
+        "log.shared_glance()",
+        "log.known()",
         "a_short_commit_that_sees_its_fence_appends_nothing",
         'assert story.read("t", "read_uncommitted") == []',
     ),
