@@ -120,5 +120,5 @@ def test_failure_prints_its_seed_and_a_trace(monkeypatch, capsys):
         assert main()
     printed = capsys.readouterr().out
     assert "lost write" in printed
-    assert "> read topic=" in printed
+    assert re.search(r"(?m)^ +[\d.]+ \S+ +> \w+", printed), "The trace shows no call."
     assert "Replay it with: python -m tests.simulation --first " in printed
