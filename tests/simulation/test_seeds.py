@@ -69,11 +69,6 @@ def test_random_workers_keep_every_promise_and_take_over_from_each_other():
 
 @pytest.mark.slow
 def test_random_refreshes_keep_every_promise_though_they_race_and_are_killed():
-    traces = ""
-    for seed in range(20):
-        outcome = simulate(seed, workload="sharing", trace=True)
-        assert not outcome.anomalies, "\n".join([f"Seed {seed}:", *map(str, outcome.anomalies)])
-        traces += outcome.trace
     events = [
         r"claim topics/\w+/_delta_log/\d+\.json taken",
         "killed victim=sharer",
@@ -81,6 +76,13 @@ def test_random_refreshes_keep_every_promise_though_they_race_and_are_killed():
         r"delete topics/\w+/_delta_log/",
         "> unshare",
     ]
+    traces = ""
+    for seed in range(150):
+        if seed >= 20 and all(re.search(event, traces) for event in events):
+            break
+        outcome = simulate(seed, workload="sharing", trace=True)
+        assert not outcome.anomalies, "\n".join([f"Seed {seed}:", *map(str, outcome.anomalies)])
+        traces += outcome.trace
     assert [event for event in events if not re.search(event, traces)] == []
 
 

@@ -227,7 +227,7 @@ def test_a_task_that_outgrows_its_buffer_writes_one_file_for_each_partition(spar
 
     commit(store.producer("writer"), "wide", frame)
 
-    assert (file_count(store, "wide"), store.verify().ok) == (2, True)
+    assert (file_count(store, "wide"), store.verify()) == (2, [])
     assert sorted(ids(store, "wide", columns=["id"], filters=[("id", ">=", 79_998)])) == [
         79_998,
         79_999,
