@@ -283,6 +283,14 @@ CORRECTION_MUTANTS = [
         'assert _revert(scene, "p") is InvalidStateError',
     ),
     _rule(
+        "a revert guards everything if its original's scope may have been forgotten",
+        "client.correcting.undoing:_Reversal._with_original_scope",
+        "if may_be_forgotten",
+        "if False",
+        "a_revert_still_guards_a_scope_that_has_been_forgotten",
+        "write skew",
+    ),
+    _rule(
         "a revert under a later replacement is refused",
         "client.correcting.undoing:_Reversal._with_original_scope",
         "later.adds_records",

@@ -4,7 +4,8 @@ from datetime import timedelta
 
 from tests.simulation.scene import KEYED, Scene, T
 from tests.simulation.story import attempt
-from txstore import InvalidStateError
+from txstore import ConflictError, InvalidStateError
+from txstore.protocol import corrections
 
 RETENTION = timedelta(minutes=10)
 
@@ -100,3 +101,14 @@ def a_restore_outlives_the_files_of_its_snapshot_and_brings_back_nothing_erased(
     transaction.restore(earlier, [T])
     transaction.commit()
     assert scene.read() == [scene.ids[0], scene.ids[2]]
+
+
+def a_revert_still_guards_a_scope_that_has_been_forgotten(story):
+    story.tune(corrections, KEPT_CORRECTIONS=1)
+    scene = Scene(story, "ab")
+    scene.replacing("fill", "c", "cd").commit()
+    scene.replacing("other", "a", "a").commit()
+    undo = scene.begin("undo")
+    undo.revert("fill", 1)
+    scene.replacing("rival", "d", "d").commit()
+    assert attempt(undo.commit) is ConflictError

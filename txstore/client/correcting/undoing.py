@@ -308,7 +308,9 @@ class _Reversal:
         own = [scopes.box_of(f.statistics, f.rows) for f in self._own if f.retractions is None]
         if self._retractions and scopes.overlap(scope, tuple(own)):
             raise self._refusal("this transaction has written in its scope")
-        return scope
+        # A correction that only added records looks like an append once its scope is forgotten.
+        may_be_forgotten = kept is None and original.stamp_micros <= corrections.forgotten_micros
+        return scopes.EVERYTHING if may_be_forgotten else scope
 
     def _refusal(self, cause: str) -> InvalidStateError:
         return InvalidStateError(
