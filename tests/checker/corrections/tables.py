@@ -87,14 +87,17 @@ class _Read:
             corrections = set()
         owed = max((one.stamp for one in corrections if one.known < op.start), default=0)
         stamps = {one.stamp for one in corrections if one.asked < op.end and one.stamp}
+        is_table = op.args["mode"] != "deliver"
 
         def cut(last, transaction):
             if transaction in corrections:
                 return (transaction.stamp or math.inf) <= last
             if transaction.asked > op.end:
                 return False
-            # Until a topic's first correction, an open transaction may hold a read back.
-            return (transaction.known < op.start and bool(last or op.args["final"])) or None
+            # An open transaction may hold back a read of the changes, and a table read until the
+            # topic's first correction.
+            is_free = bool(last and is_table) or op.args["final"]
+            return (transaction.known < op.start and is_free) or None
 
         for last in {owed, *(stamp for stamp in stamps if stamp > owed)}:
             yield lambda transaction, last=last: cut(last, transaction)
